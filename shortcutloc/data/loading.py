@@ -219,11 +219,11 @@ def _plans(
             raise InputError(f"{have}. Keep fewer with --classes, or choose another skew.")
     return plans, names
 
-# %% ../../nbs/api/data/loading.ipynb #f6693c02
+# %% ../../nbs/api/data/loading.ipynb #de680721
 def load_data(
     data: Any = "colored-mnist",  # A name, a path, `(images, labels)`, a `Dataset`, or a dict of those by split
     *,
-    skew: Any = None,  # Names joined by `+`, a function, or a list; default: the data set's own, or `sampling` with an attribute
+    skew: Any = None,  # Names joined by `+`, a function or a list. Default: the data set's own, else `sampling`
     frequency: float | str = "127/128",  # How often the skewed stream takes the fully skewed twin
     clean_cue: str = "random",  # Clean images carry a `random` cue, or `none`
     label: str | None = None,  # The column of labels
