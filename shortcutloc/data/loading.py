@@ -147,9 +147,9 @@ def _pairs(plan: pd.DataFrame, table: pd.DataFrame, source: Source, view: View, 
     counter = images("counter") if "counter" in plan else None
     return Pairs(images("clean"), images("skewed"), counter, plan["flag"].to_numpy(), units)
 
-# %% ../../nbs/api/data/loading.ipynb #fefd2d48
+# %% ../../nbs/api/data/loading.ipynb #e2b065de
 def _association_note(table: pd.DataFrame, train: Pairs, skew: str) -> str:
-    found = "not measured (no attribute is given)"
+    found = "unknown (it has no attribute)"
     if "attribute" in table:
         part = table[table["split"] == "train"]
         found = f"{association(part['label'], part['attribute']):.2f}"

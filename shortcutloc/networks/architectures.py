@@ -99,7 +99,7 @@ def model_name(name: str) -> str:
     architecture, dot, tag = name.partition(".")
     return choose(architecture, [*MODEL_NAMES, *timm.list_models()], "model") + dot + tag
 
-# %% ../../nbs/api/networks/architectures.ipynb #970fc60c
+# %% ../../nbs/api/networks/architectures.ipynb #2c89ba5d
 def _make(model: Any, num_classes: int, pretrained: bool, size: int | None) -> nn.Module:
     model = load_code(model) if is_code(model) else model
     if isinstance(model, str) and model != "small-cnn":
@@ -167,7 +167,7 @@ def make_blocks(
         except Exception as error:
             failure = f"The network cannot take images of {channels} x {size} x {size} ({str(error).strip()[:200]})"
             raise InputError(f"{failure}. Change --size or --channels.") from error
-    return split(module, cuts or (PAPER_CUTS.get(model) if isinstance(model, str) else None), example)
+    return split(module, PAPER_CUTS.get(model) if cuts is None and isinstance(model, str) else cuts, example)
 
 # %% ../../nbs/api/networks/architectures.ipynb #6bf62e56
 def _sketch(values: Tensor) -> list[float]:

@@ -217,7 +217,7 @@ def timm_cuts(model: nn.Module) -> list[str]:
         raise InputError(f"Cannot tell the stages of this {type(model).__name__}. Name where blocks start with --cuts.")
     return [*stages, head if isinstance(head, str) else head[0]]
 
-# %% ../../nbs/api/networks/cutting.ipynb #4dc0ef8f
+# %% ../../nbs/api/networks/cutting.ipynb #f83f192c
 def _example(model: nn.Module) -> Tensor | None:
     "A random input that the model takes, if a usual one does."
     weight = next(model.parameters(), torch.empty(0))
@@ -240,7 +240,11 @@ def split(
     "A copy of `model` as an `nn.Sequential` with one child for each block."
     if cuts is None and type(model).forward is nn.Sequential.forward:
         check_untied(cast(nn.Sequential, model))
-        return nn.Sequential(*copy.deepcopy(cast(nn.Sequential, model)))
+        blocks = nn.Sequential(*copy.deepcopy(cast(nn.Sequential, model)))
+        cast(Any, blocks).original_names = list(model._modules)  # for weights saved from `model`
+        return blocks
+    if cuts is not None and not cuts:  # one block, which needs no tracing
+        return nn.Sequential(copy.deepcopy(model))
     if cuts is None and not hasattr(model, "pretrained_cfg"):
         children = some((name for name, _ in model.named_children()), 20)
         raise InputError(

@@ -31,19 +31,19 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
             f"{path} is not a safetensors file, and pickles are never opened. Save it with {remedy}."
         ) from None
 
-# %% ../../nbs/api/networks/weights.ipynb #6544e262
+# %% ../../nbs/api/networks/weights.ipynb #048ba778
 def load_weights(blocks: nn.Sequential, path: str | Path, new_head: bool = True) -> list[str]:
     "Load the file into `blocks`, and return notes for the user."
     given = {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in read_weights(path).items()}
     state = blocks.state_dict()
-    original = {
-        key: key.partition(".")[2] if isinstance(blocks[int(key.partition(".")[0])], Block) else key for key in state
-    }
+    whole_names = len(blocks) == 1 or isinstance(blocks[0], Block)
+    tops = ["" if whole_names else f"{name}." for name in getattr(blocks, "original_names", blocks._modules)]
+    original = {key: tops[int(key.partition(".")[0])] + key.partition(".")[2] for key in state}
     names = max(({key: key for key in state}, original), key=lambda names: len(given.keys() & names.values()))
     head = {key for key in state if key.startswith(f"{len(blocks) - 1}.")}
     unfit = {key for key, name in names.items() if name not in given or given[name].shape != state[key].shape}
     unfit -= {key for key in unfit if key.endswith("num_batches_tracked") and names[key] not in given}
-    replaced = new_head and bool(unfit & head)
+    replaced = new_head and len(blocks) > 1 and bool(unfit & head)
     extra = given.keys() - names.values()
     if replaced:  # the old head may have had other layers
         extra = {key for key in extra if key.split(".")[0] not in ("classifier", "fc", "head")}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .convolutions import WideConv2d
 from .hardware import keep_generators
 
 # %% auto #0
-__all__ = ['fuse', 'load_optimizer', 'set_rate', 'channels_last', 'fresh', 'lay_out', 'Traits', 'try_out', 'compiled']
+__all__ = ['fuse', 'load_optimizer', 'set_rate', 'channels_last', 'fresh', 'lay_out', 'standalone', 'Traits', 'try_out',
+           'compiled']
 
 # %% ../../nbs/api/training/kernels.ipynb #c4a6b950
 def fuse(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
@@ -43,7 +45,7 @@ def set_rate(optimizer: torch.optim.Optimizer, share: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = group.setdefault("initial_lr", group["lr"]) * share
 
-# %% ../../nbs/api/training/kernels.ipynb #b8a8ec10
+# %% ../../nbs/api/training/kernels.ipynb #580c4713
 def channels_last(x: Any) -> Any:
     return x.contiguous(memory_format=torch.channels_last) if isinstance(x, Tensor) and x.ndim == 4 else x
 
@@ -54,11 +56,24 @@ def fresh(x: Any) -> Any:
 
 
 def lay_out(module: nn.Module) -> nn.Module:
-    "Store the kernels of 2-D convolutions with channels last."
+    "Store the kernels of 2-D convolutions with channels last, and give the wide ones faster methods."
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d) and isinstance(layer.weight, nn.Parameter):
             layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
+            if WideConv2d.suits(layer):
+                layer.__class__ = WideConv2d
     return module
+
+
+def standalone(blocks: Iterable[nn.Module]) -> nn.Sequential:
+    "A copy in eval mode, with torch's own layers and layout, that shares memory with nothing."
+    network = copy.deepcopy(nn.Sequential(*blocks)).eval()
+    for layer in network.modules():
+        if type(layer) is WideConv2d:
+            cast(Any, layer).__class__ = nn.Conv2d
+    for weight in network.parameters():
+        weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+    return network
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ from shortcutloc.training.kernels import (
     lay_out,
     load_optimizer,
     set_rate,
+    standalone,
     try_out,
 )
 from .reference import OTHER, MakeOptimizer
@@ -58,7 +59,7 @@ def prefix_length(shared: Shared) -> int:
     "How many of the first blocks are all shared."
     return next((position for position, block in enumerate(shared) if position != block), len(shared))
 
-# %% ../../nbs/api/training/paired.ipynb #afc87d71
+# %% ../../nbs/api/training/paired.ipynb #56cfe8d9
 class Family:
     "An anchor and its intervened networks. The anchor's key in `networks` is None."
 
@@ -77,10 +78,9 @@ class Family:
     def use_channels_last(self) -> None:
         lay_out(self.anchor)
         for shared in self.sets:
-            for index, block in enumerate(self.networks[shared]):
-                if index not in shared:
-                    lay_out(block)
-                for ours, theirs in zip(block.parameters(), self.anchor[index].parameters()) if index in shared else []:
+            lay_out(self.networks[shared])
+            for index in shared:  # borrow again, from where the anchor's weights now lie
+                for ours, theirs in zip(self.networks[shared][index].parameters(), self.anchor[index].parameters()):
                     ours.data = theirs.data
 
     def blocks(self, shared: Shared | None, norm_stats: str) -> list[nn.Module]:
@@ -165,7 +165,7 @@ class _Stepper:
         losses[None] = self.update(family, None, 0, own)
         return losses
 
-# %% ../../nbs/api/training/paired.ipynb #415e4bd0
+# %% ../../nbs/api/training/paired.ipynb #0fa95ffe
 class PairedTrainer:
     "Trains both anchors and their intervened networks. `blocks` is not modified, and its dtype and device are kept."
 
@@ -223,9 +223,9 @@ class PairedTrainer:
         key = next(iter(check_sets([given or ()], len(family.anchor))), None)
         if key not in family.networks:
             raise InputError(f"The set {key} was not trained. These were: {some(self.sets)}.")
-        network = copy.deepcopy(nn.Sequential(*family.blocks(key, norm_stats))).eval()
+        network = standalone(family.blocks(key, norm_stats))
         for ours, theirs in zip(network.parameters(), family.anchor.parameters()):
-            ours.data, ours.requires_grad = ours.data.clone(memory_format=torch.contiguous_format), theirs.requires_grad
+            ours.requires_grad = theirs.requires_grad
         return network
 
     def state_dict(self) -> dict[str, Any]:
@@ -244,7 +244,7 @@ class PairedTrainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Go on from a state saved by a trainer with the same blocks and sets."
         check_format(state.get("format"), 1, "The trainer's state")
-        ours, theirs = ({n: list(v["weights"]) for n, v in s["networks"].items()} for s in (self.state_dict(), state))
+        ours, theirs = ({n: set(v["weights"]) for n, v in s["networks"].items()} for s in (self.state_dict(), state))
         if ours != theirs:
             raise InputError("The state was saved with other blocks or other sets. Make the trainer as it was then.")
         self.steps, self.seed = state["steps"], state["seed"]
