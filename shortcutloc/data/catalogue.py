@@ -46,7 +46,7 @@ from .tables import SPLIT_NAMES, TABLE_SUFFIXES
 
 # %% auto #0
 __all__ = ['WATERBIRDS_VIEW', 'CELEBA_VIEW', 'MEDMNIST', 'DATA_NAMES', 'Found', 'find_named', 'read_path', 'read_object',
-           'find_data']
+           'data_name', 'find_data']
 
 # %% ../../nbs/api/data/catalogue.ipynb #3891c820
 @dataclass(frozen=True)
@@ -146,12 +146,16 @@ def read_object(data: Any, name: str = "image") -> Listing:
         return read_dataset(data, name)
     raise InputError("Give data as a name, a path, a tuple (images, labels), a Dataset, or a dict of those by split.")
 
-# %% ../../nbs/api/data/catalogue.ipynb #6c925a53
+# %% ../../nbs/api/data/catalogue.ipynb #5f2229e2
+def data_name(data: object) -> str:
+    return str(data).casefold().replace("coloured", "colored").replace("cifar-10", "cifar10")
+
+
 def find_data(data: Any, root: Path | None, columns: Columns, species: str, places: Path | None, cache: Any) -> Found:
     if not isinstance(data, str | Path):
         return Found("arrays", read_object(data))
     path = Path(data).expanduser()
-    name = str(data).casefold().replace("coloured", "colored").replace("cifar-10", "cifar10")
+    name = data_name(data)
     if isinstance(data, str) and (name in DATA_NAMES or (not path.exists() and re.fullmatch(r"[\w-]+", name))):
         name = choose(name, DATA_NAMES, "data set or folder")
         return find_named(name, root or (path.resolve() if path.is_dir() else None), columns, species, places, cache)

@@ -121,7 +121,7 @@ def _default_size(pictures: Pictures) -> int:
                 sides.append(max(picture.size))
     return int(np.clip(np.median(sides or [224]), 8, 224))
 
-# %% ../../nbs/api/data/loading.ipynb #ca10832e
+# %% ../../nbs/api/data/loading.ipynb #f16bff91
 def _painted(images: Images, chunk: int = 64) -> str:
     if not torch.equal(images[:chunk].pixels(), images[:chunk].pixels()):
         raise InputError("The skew function paints another cue each time. Draw from a third argument, named rng.")
@@ -131,21 +131,35 @@ def _painted(images: Images, chunk: int = 64) -> str:
 def _fingerprint(splits: Mapping[str, Pairs], skews: Sequence[Skew], seed: int) -> str:
     parts: list[Any] = [[(type(skew).__name__, skew.identity) for skew in skews], seed]
     for pairs in splits.values():
-        parts += [pairs.flags, pairs.units, asdict(pairs.clean.view)]
+        parts += [pairs.flags, pairs.units, pairs.free, asdict(pairs.clean.view)]
         for images in filter(None, (pairs.clean, pairs.fully_skewed, pairs.counter)):
             parts += [images.rows, images.source.hashes[images.rows], images.labels, images.attributes]
             parts.append(_painted(images) if any(isinstance(skew, Custom) for skew in skews) else None)
     return digest(*parts)
 
 
-def _pairs(plan: pd.DataFrame, table: pd.DataFrame, source: Source, view: View, paint: Painter | None) -> Pairs:
+def _free(plan: pd.DataFrame, table: pd.DataFrame, shortcut_free: str | None) -> np.ndarray | None:
+    if shortcut_free in (None, "unskewed"):
+        return ~plan["flag"].to_numpy() if shortcut_free else None
+    if "shortcut_free" not in table:
+        raise InputError("--shortcut-free names a column, and this data has no table.")
+    meanings = dict.fromkeys(["1", "true", "yes"], True) | dict.fromkeys(["0", "false", "no", ""], False)
+    cells = table["shortcut_free"].loc[plan["skewed"].where(plan["flag"], plan["clean"])].fillna("").str.casefold()
+    if odd := set(cells) - meanings.keys():
+        raise InputError(f"The column {shortcut_free} holds {some(sorted(odd))}. Use 1 and 0, or yes and no.")
+    return cells.map(meanings).to_numpy(bool)
+
+
+def _pairs(
+    plan: pd.DataFrame, table: pd.DataFrame, source: Source, view: View, paint: Painter | None, free: str | None
+) -> Pairs:
     def images(version: str) -> Images:
         columns = (plan[name].to_numpy(np.int64, copy=True) for name in (version, "label", f"{version}_cue"))
         return Images(source, view, next(columns), next(columns), next(columns), paint)
 
     units = pd.factorize(table["group"].loc[plan["clean"]] if "group" in table else plan["clean"])[0]
     counter = images("counter") if "counter" in plan else None
-    return Pairs(images("clean"), images("skewed"), counter, plan["flag"].to_numpy(), units)
+    return Pairs(images("clean"), images("skewed"), counter, plan["flag"].to_numpy(), units, _free(plan, table, free))
 
 # %% ../../nbs/api/data/loading.ipynb #e2b065de
 def _association_note(table: pd.DataFrame, train: Pairs, skew: str) -> str:
@@ -219,7 +233,7 @@ def _plans(
             raise InputError(f"{have}. Keep fewer with --classes, or choose another skew.")
     return plans, names
 
-# %% ../../nbs/api/data/loading.ipynb #de680721
+# %% ../../nbs/api/data/loading.ipynb #56138908
 def load_data(
     data: Any = "colored-mnist",  # A name, a path, `(images, labels)`, a `Dataset`, or a dict of those by split
     *,
@@ -231,6 +245,7 @@ def load_data(
     group: str | None = None,  # The column of patients or sources, each kept on one side of the split
     split: str | None = None,  # The column of splits, if it is not called `split`
     file: str | None = None,  # The column of file names
+    shortcut_free: str | None = None,  # The column that marks pictures with no shortcut, or `unskewed` with a skew
     classes: str | Sequence[str] | None = None,  # Keep only these classes
     alignment: str | Mapping[str, str] | None = None,  # For sampling: `class=attribute,class=attribute`
     root: str | Path | None = None,  # Where a named data set or a table's pictures lie
@@ -254,10 +269,8 @@ def load_data(
         s: n if n is None else whole(n, "limit", 2)
         for s, n in (("train", limit), ("val", test_limit), ("test", test_limit))
     }
-    clean_cue, columns = (
-        choose(clean_cue, ["random", "none"], "clean cue"),
-        Columns(label, attribute, group, split, file),
-    )
+    clean_cue = choose(clean_cue, ["random", "none"], "clean cue")
+    columns = Columns(label, attribute, group, split, file, None if shortcut_free == "unskewed" else shortcut_free)
     root, masks, backgrounds = (Path(p).expanduser().resolve() if p else None for p in (root, masks, backgrounds))
     found, notes = find_data(data, root, columns, species, backgrounds, cache), list[str]()
     listing = _select(found, classes, test, columns, cache)
@@ -288,7 +301,7 @@ def load_data(
         notes.append(f"In the 16-bit or float pictures, {source.white} counts as white.")
 
     painters = {s: partial(paint_all, skews, view.size, s == "test") if skews else None for s in plans}
-    splits = {s: _pairs(plan, table, source, view, painters[s]) for s, plan in plans.items()}
+    splits = {s: _pairs(plan, table, source, view, painters[s], shortcut_free) for s, plan in plans.items()}
     skew_name = "+".join(choice.name for choice in choices) or ("pairs" if "skewed" in table else "none")
     notes.append(_association_note(table, splits["train"], skew_name))
     settings = {

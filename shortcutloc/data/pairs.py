@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,15 +16,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..common import choose
-from .cache import Source
+from ..common import choose, progress
+from .cache import Source, cache_folder
 from .geometry import View
 from .readers import Listing
 
 # %% auto #0
 __all__ = ['Painter', 'Images', 'Pairs', 'association', 'Data']
 
-# %% ../../nbs/api/data/pairs.ipynb #044bd4c8
+# %% ../../nbs/api/data/pairs.ipynb #bbeae3e1
 Painter = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]  # pixels, attributes, rows -> pixels
 
 
@@ -64,7 +65,20 @@ class Images:
         "A number for each (class, attribute) pair that occurs."
         return np.unique(np.stack([self.labels, self.attributes], 1), axis=0, return_inverse=True)[1].ravel()
 
-# %% ../../nbs/api/data/pairs.ipynb #0e03980b
+    def rewritten(self, change: Callable[[Images, int], Tensor], title: str) -> Images:
+        "New images, made once by `change(chunk, start)` and kept in a temporary file, so that memory stays flat."
+        with tempfile.TemporaryFile(dir=cache_folder()) as file, progress(len(self), title) as bar:
+            for index, chunk in enumerate(self.chunks(64)):
+                changed = change(chunk, 64 * index).clamp(0, 1).mul(255).round().byte().permute(0, 2, 3, 1)
+                file.write(changed.cpu().numpy().tobytes())
+                bar.update(len(chunk))
+            file.flush()
+            pixels = np.memmap(file, np.uint8, "r", shape=(len(self), *changed.shape[1:]))
+        old = self.source
+        source = replace(old, pixels=pixels, aspects=old.aspects[self.rows], hashes=old.hashes[self.rows])
+        return replace(self, source=source, rows=np.arange(len(self)), paint=None)
+
+# %% ../../nbs/api/data/pairs.ipynb #4895dc3d
 @dataclass(frozen=True, eq=False)
 class Pairs:
     "The same images in up to three versions."
@@ -74,6 +88,8 @@ class Pairs:
     counter: Images | None  # every cue points to a wrong class
     flags: np.ndarray
     units: np.ndarray  # what is independent: the user's group, or else the picture
+    free: np.ndarray | None = None  # which images of the skewed stream are known to be free of the shortcut
+    stream: Images | None = None  # takes the skewed stream's place, after cleaning
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -81,6 +97,8 @@ class Pairs:
     @property
     def skewed(self) -> Images:
         "The skewed stream: the fully skewed twin where the flag is set, and the clean one elsewhere."
+        if self.stream is not None:
+            return self.stream
         rows = np.where(self.flags, self.fully_skewed.rows, self.clean.rows)
         attributes = np.where(self.flags, self.fully_skewed.attributes, self.clean.attributes)
         return replace(self.clean, rows=rows, attributes=attributes)

@@ -34,7 +34,7 @@ from .tables import FILE_NAMES, LABEL_NAMES, SPLIT_NAMES, as_text, find_column, 
 __all__ = ['Listing', 'Columns', 'join_listings', 'subfolders', 'read_folders', 'read_twins', 'read_file_table', 'label_column',
            'read_arrays', 'read_dataset']
 
-# %% ../../nbs/api/data/readers.ipynb #0ee61423
+# %% ../../nbs/api/data/readers.ipynb #91c1753b
 @dataclass(frozen=True)
 class Listing:
     "Labelled pictures, not yet decoded, split or paired."
@@ -54,11 +54,15 @@ class Columns:
     group: str | None = None
     split: str | None = None
     file: str | None = None
+    shortcut_free: str | None = None
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         "The table's column for each role that it fills."
         names, usual = list(names), {"label": LABEL_NAMES, "attribute": (), "group": (), "split": ("split",)}
-        found = {role: find_column(names, getattr(self, role), usual[role], role) for role in usual}
+        found = {
+            role: find_column(names, getattr(self, role), usual.get(role, ()), role)
+            for role in [*usual, "shortcut_free"]
+        }
         if found["label"] is None:
             raise InputError(f"No column holds the labels. Name one with --label: {some(names, 20)}.")
         return {role: name for role, name in found.items() if name}

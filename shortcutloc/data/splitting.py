@@ -54,7 +54,7 @@ def stratified_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray
         position[rng.permutation(rows)] = (np.arange(len(rows)) + 0.5) / len(rows)
     return np.lexsort((rng.random(len(strata)), position))
 
-# %% ../../nbs/api/data/splitting.ipynb #bac08ef8
+# %% ../../nbs/api/data/splitting.ipynb #bbbca75c
 def _held_out(table: pd.DataFrame, seed: int) -> np.ndarray:
     "Which rows make a fifth of the table."
     strata = table.groupby([role for role in ("label", "attribute") if role in table]).ngroup().to_numpy()
@@ -80,6 +80,7 @@ def with_splits(table: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFram
     "The table with a training and a test split, both holding every class."
     table = table.copy() if "split" in table else table.assign(split="train")
     splits = set(table["split"])
+    table["given_split"] = table["split"] if len(splits) > 1 else "train"
     if splits == {"train", "val"}:
         table["split"] = table["split"].replace("val", "test")
         notes.append("The data has no test split, so its validation split is the test set.")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -121,7 +122,7 @@ def make_plan(setup: Setup, **options: Any) -> Plan:
     check_memory(setup, plan)
     return plan
 
-# %% ../../nbs/api/experiments/paired_run.ipynb #60859125
+# %% ../../nbs/api/experiments/paired_run.ipynb #08c67b0f
 def error_rows(scores: Mapping[str, Mapping[str, np.ndarray]], labels: np.ndarray) -> list[dict[str, Any]]:
     return [
         dict(zip(("anchor", "shared"), name.split("-")))
@@ -149,13 +150,15 @@ class PairedTask:
         )
         self.due = {math.ceil(len(self.batches) * (n + 1) / plan.timeline) for n in range(plan.timeline)}
         self.tests = {name: setup.data.test_sets[name] for name in ANCHORS}
-        self.norm_stats, self.timeline = plan.norm_stats, list[dict[str, Any]]()
+        self.norm_stats, self.timeline, self.seconds = plan.norm_stats, list[dict[str, Any]](), 0.0
 
     def scores(self) -> dict[str, dict[str, np.ndarray]]:
         return predict_all(self.trainer, self.tests, self.norm_stats)
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
+        started = time.perf_counter()
         losses = self.trainer.step(batch.inputs[0], batch.inputs[1], batch.labels)
+        self.seconds += time.perf_counter() - started
         if self.trainer.steps in self.due:
             self.timeline += [
                 {"step": self.trainer.steps} | row for row in error_rows(self.scores(), self.tests["clean"].labels)
@@ -163,13 +166,13 @@ class PairedTask:
         return losses
 
     def state_dict(self) -> dict[str, Any]:
-        return {"trainer": self.trainer.state_dict(), "timeline": self.timeline}
+        return {"trainer": self.trainer.state_dict(), "timeline": self.timeline, "seconds": self.seconds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.trainer.load_state_dict(state["trainer"])
-        self.timeline = state["timeline"]
+        self.timeline, self.seconds = state["timeline"], state["seconds"]
 
-# %% ../../nbs/api/experiments/paired_run.ipynb #b668f9f2
+# %% ../../nbs/api/experiments/paired_run.ipynb #f4eda504
 def _take_over(task: PairedTask, source: Run, run: Run) -> Curves:
     state, curves = task.trainer.state_dict(), {}
     for name, saved in state["networks"].items():
@@ -202,9 +205,13 @@ def _train_pass(
             None if reuse else state[name]["weights"],
         )
         save_network(setup, run.network(name), network, weights, scores[name], {"loss": curves[name]})
-    return {"errors": error_rows(scores, setup.data.test.clean.labels), "timeline": task.timeline}
+    return {
+        "errors": error_rows(scores, setup.data.test.clean.labels),
+        "timeline": task.timeline,
+        "seconds": task.seconds,
+    }
 
-# %% ../../nbs/api/experiments/paired_run.ipynb #8b529244
+# %% ../../nbs/api/experiments/paired_run.ipynb #e1dad4d4
 def stored_replicates(runs: Sequence[Run], errors: pd.DataFrame, metric: str = "error") -> np.ndarray:
     "Bootstrap replicates from the predictions in the run folders. `runs` has an entry for each row of `errors`."
     wrong = []
@@ -215,7 +222,7 @@ def stored_replicates(runs: Sequence[Run], errors: pd.DataFrame, metric: str = "
 
 
 def _train(setup: Setup, plan: Plan, seed: int, run: Run, watch: Watch) -> dict[str, Any]:
-    n_blocks, rows, timeline = len(setup.layers), [], []
+    n_blocks, rows, timeline, seconds = len(setup.layers), [], [], 0.0
     passes = plan.in_passes(n_blocks, seed)
     for index, sets in enumerate(passes, 1):
         done = run.checkpoint(f"{digest(sets)}-done")
@@ -227,6 +234,7 @@ def _train(setup: Setup, plan: Plan, seed: int, run: Run, watch: Watch) -> dict[
             run.checkpoint(digest(sets)).unlink(missing_ok=True)
         rows += outcome["errors"]
         timeline += outcome["timeline"]
+        seconds += outcome["seconds"]
     names = [shared_name(shared) for shared in [None, *plan.trained_sets(n_blocks, seed)]]
     order = pd.MultiIndex.from_product([ANCHORS, names], names=["anchor", "shared"])
     measured = pd.DataFrame(rows).groupby(["anchor", "shared"]).first().reindex(order)
@@ -246,8 +254,10 @@ def _train(setup: Setup, plan: Plan, seed: int, run: Run, watch: Watch) -> dict[
         "skewed_anchor_error": skewed,
         "diverged": found.errors["diverged"].sum(),
     }
+    metrics["step_seconds"] = seconds
     networks = {"-".join(name): scores for name, scores in measured.to_dict("index").items()}
-    return {"networks": networks, "metrics": {name: float(value) for name, value in metrics.items()}}
+    outcome = {"networks": networks, "metrics": {name: float(value) for name, value in metrics.items()}}
+    return outcome | {"shortcut_found": bool(found.errors["shortcut_found"].all())}
 
 
 def paired_run(setup: Setup, plan: Plan, seed: int) -> Done:

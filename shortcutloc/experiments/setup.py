@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ..common import InputError, choose, digest, is_code, say, some, whole
+from ..data.catalogue import DATA_NAMES, data_name
 from ..data.loading import load_data
 from ..data.pairs import Data
 from .store import Run, Store
@@ -29,10 +30,10 @@ from ..training.hardware import pick_device, pick_precision, seeded
 from ..training.recipes import Recipe, choose_recipe
 
 # %% auto #0
-__all__ = ['DATA_OPTIONS', 'TRAINING_OPTIONS', 'METHOD', 'SPOILED', 'Options', 'with_data', 'seed_list', 'model_label',
-           'network_for', 'Setup']
+__all__ = ['DATA_OPTIONS', 'TRAINING_OPTIONS', 'METHOD', 'SPOILED', 'Options', 'with_data', 'as_found', 'seed_list',
+           'model_label', 'network_for', 'Setup']
 
-# %% ../../nbs/api/experiments/setup.ipynb #6c4388a1
+# %% ../../nbs/api/experiments/setup.ipynb #ea3944c5
 @dataclass(frozen=True)
 class Options:
     "What every training takes. A recipe value of None comes from the paper's recipe or the default one."
@@ -68,6 +69,12 @@ def with_data(data: Any, options: Mapping[str, Any], others: Sequence[str] = ())
     if isinstance(data, Data) and own:
         raise InputError(f"The data is loaded already. Give {some(own)} to load_data.")
     return data if isinstance(data, Data) else load_data(data, **own)
+
+
+def as_found(data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    "For `mitigate` and `clean`, the user's own data gets no skew unless one is named: it has its shortcut already."
+    named = isinstance(data, Data) or (isinstance(data, str) and data_name(data) in DATA_NAMES)
+    return dict(options) if named else {"skew": "none", **options}
 
 # %% ../../nbs/api/experiments/setup.ipynb #31659da7
 def seed_list(seeds: int | Iterable[int]) -> list[int]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import socket
 import sqlite3
 import sys
 import time
@@ -18,15 +19,16 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import psutil
 from filelock import FileLock
 
-from ..common import InputError, atomic, progress, warn
+from ..common import InputError, atomic, progress, say, warn
 from ..data.cache import cache_folder
 from .store import Busy, Run, Store, link, uri_path
 from ..training.loop import Curves
 
 # %% auto #0
-__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'WITH_DELETED', 'QUIET', 'connect', 'Tracker', 'locate', 'ui_command']
+__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'WITH_DELETED', 'QUIET', 'connect', 'Tracker', 'locate', 'serve']
 
 # %% ../../nbs/api/experiments/tracking.ipynb #d7d2851e
 EXPERIMENT = "shortcutloc"
@@ -239,7 +241,7 @@ class Tracker:
         "Log the finished runs that MLflow lacks, and close those whose process has died."
         self._try(self._catch_up)
 
-# %% ../../nbs/api/experiments/tracking.ipynb #61ebc0ff
+# %% ../../nbs/api/experiments/tracking.ipynb #40671075
 def locate(store: Store, run_id: str) -> tuple[Run, str]:
     "The run folder and the network's name for an MLflow run id, or for `key/name`."
     if "/" in run_id:
@@ -262,8 +264,27 @@ def locate(store: Store, run_id: str) -> tuple[Run, str]:
     return run, name
 
 
-def ui_command(store: Store, port: int) -> tuple[list[str], dict[str, str]]:
-    "The command and environment that serve the store on this machine only, with one light worker."
-    options = ["--backend-store-uri", store.uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    environment = QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | dict(os.environ)
-    return [sys.executable, "-m", "mlflow", "ui", *options], environment
+def serve(store: str | Path | None, port: int) -> None:
+    "Run the MLflow UI on this machine only, with one light worker, until it is interrupted."
+    found = Store.at(store)
+    if not found.local:
+        raise InputError("This store is a tracking server, which has a UI of its own. Open its address in a browser.")
+    if not found.runs():
+        raise InputError(f"There are no runs in {found.folder}. Run `shortcutloc localize`, or name a --store.")
+    with socket.socket() as test:
+        if test.connect_ex(("127.0.0.1", port)) == 0:
+            raise InputError(f"Port {port} is in use. Choose another with --port.")
+    Tracker(found).catch_up()
+    say(f"Open http://127.0.0.1:{port}/#/experiments/{connect(found)[1]}/runs in a moment. Ctrl-C stops the server.")
+    options = ["--backend-store-uri", found.uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    server = psutil.Popen(
+        [sys.executable, "-m", "mlflow", "ui", *options],
+        env={"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **os.environ},
+    )
+    try:
+        if server.wait():
+            raise OSError("The MLflow server failed; its messages are above")
+    except KeyboardInterrupt:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in [*server.children(recursive=True), server]:
+                process.terminate()

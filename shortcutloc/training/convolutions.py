@@ -55,8 +55,8 @@ class _ByTaps(torch.autograd.Function):
                 dw[tap].addmm_(part.T, x[read].flatten(0, 2))
         return dx, dw, None, None
 
-# %% ../../nbs/api/training/convolutions.ipynb #e7a0ad6a
-TILES = 256  # how many are transformed at a time
+# %% ../../nbs/api/training/convolutions.ipynb #e56c941b
+TILES = 512  # how many are transformed at a time
 
 
 @lru_cache
@@ -120,7 +120,7 @@ class _ByTiles(torch.autograd.Function):
                 du = torch.bmm(*factors) if du is None else du.baddbmm_(*factors)
         return dx, None if du is None else (kernels.T @ du.transpose(0, 1)).view_as(weight)
 
-# %% ../../nbs/api/training/convolutions.ipynb #c1ffa243
+# %% ../../nbs/api/training/convolutions.ipynb #09a9b348
 class WideConv2d(nn.Conv2d):
     "A `Conv2d` that goes by taps or by tiles where that is faster."
 
@@ -140,11 +140,8 @@ class WideConv2d(nn.Conv2d):
         if not plain or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
             return super().forward(x)
         area, images, weight = x.shape[2] * x.shape[3], x.permute(0, 2, 3, 1), self.weight.permute(0, 2, 3, 1)
-        if (
-            (self.kernel_size, self.stride, self.padding) == ((3, 3), (1, 1), (1, 1))
-            and area >= 16
-            and len(x) * area >= 512
-        ):
+        usual = (self.kernel_size, self.stride, self.padding) == ((3, 3), (1, 1), (1, 1))
+        if usual and self.in_channels >= 256 and area >= 16 and len(x) * area >= 1024:  # else the transforms cost more
             y = _ByTiles.apply(images, weight)
         elif area <= 16:
             y = _ByTaps.apply(images, weight, self.stride, self.padding)

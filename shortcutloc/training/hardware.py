@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from ..common import InputError, choose, derive_seed
 
 # %% auto #0
 __all__ = ['pick_device', 'pick_precision', 'autocast', 'memory_advice', 'free_memory', 'seed_device', 'block_seed',
-           'keep_generators', 'seeded', 'runs_side_by_side', 'side_by_side']
+           'keep_generators', 'seeded', 'runs_side_by_side', 'side_by_side', 'PeakMemory']
 
 # %% ../../nbs/api/training/hardware.ipynb #87b15476
 def pick_device(device: str | torch.device = "auto") -> torch.device:
@@ -119,3 +120,29 @@ def side_by_side(jobs: Sequence[Callable[[], Any]], parallel: bool) -> list[Any]
     finally:
         for future in futures:  # neither outlives an error in the other
             future.exception()
+
+# %% ../../nbs/api/training/hardware.ipynb #74a060c7
+class PeakMemory:
+    "The bytes in use at the `start` of a block, and at their `peak`."
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.cuda, self._done = device, device.type == "cuda", threading.Event()
+
+    def _sample(self) -> None:
+        while not self._done.wait(0.02):
+            self.peak = max(self.peak, psutil.Process().memory_info().rss)
+
+    def __enter__(self) -> PeakMemory:
+        if self.cuda:
+            torch.cuda.reset_peak_memory_stats(self.device)
+        self.start = torch.cuda.memory_allocated(self.device) if self.cuda else psutil.Process().memory_info().rss
+        self.peak: int = self.start
+        self._thread = threading.Thread(target=self._sample, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self._thread.join()
+        last = psutil.Process().memory_info().rss
+        self.peak = torch.cuda.max_memory_allocated(self.device) if self.cuda else max(self.peak, last)
