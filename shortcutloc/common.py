@@ -26,13 +26,17 @@ import numpy as np
 from tqdm.auto import tqdm
 
 # %% auto #0
-__all__ = ['InputError', 'ShortcutWarning', 'warn', 'say', 'progress', 'some', 'choose', 'whole', 'number', 'digest',
+__all__ = ['InputError', 'NotHere', 'ShortcutWarning', 'warn', 'say', 'progress', 'some', 'choose', 'whole', 'number', 'digest',
            'derive_seed', 'rng_for', 'atomic', 'write_text', 'write_json', 'writable_folder', 'check_format', 'is_code',
            'load_code', 'parse_call']
 
-# %% ../nbs/api/common.ipynb #a0a3443e
+# %% ../nbs/api/common.ipynb #8130e850
 class InputError(ValueError):
     "A mistake in what the user gave. The message names the cause and the remedy."
+
+
+class NotHere(InputError):
+    "A published data set or pretrained weights have not been downloaded."
 
 
 class ShortcutWarning(UserWarning):
@@ -50,7 +54,10 @@ def say(message: str) -> None:
 
 def progress(total: int, title: str, done: int = 0) -> tqdm:
     "A progress bar with the time left. Work that ends within a second shows none."
-    return tqdm(total=total, initial=done, desc=title, delay=1, leave=False, dynamic_ncols=True, smoothing=0.05)
+    seconds = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30  # a log file needs few lines
+    return tqdm(
+        total=total, initial=done, desc=title, delay=1, leave=False, mininterval=seconds, maxinterval=60, smoothing=0.05
+    )
 
 # %% ../nbs/api/common.ipynb #d37f06cd
 def some(names: Iterable[object], most: int = 8) -> str:

@@ -10,7 +10,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -56,13 +56,14 @@ def interval(replicates: np.ndarray) -> np.ndarray:
     "The central 95% along the first axis."
     return np.quantile(replicates, [0.025, 0.975], axis=0)
 
-# %% ../../nbs/api/analysis/bootstrap.ipynb #47c388d6
+# %% ../../nbs/api/analysis/bootstrap.ipynb #b7fa6a43
 @dataclass(frozen=True)
 class Estimates:
     errors: pd.DataFrame  # with `diverged`, the gap's interval and `shortcut_found`
     contributions: pd.DataFrame  # with each share's interval
     summary: pd.DataFrame
     gap_interval: tuple[float, float]
+    gaps: Mapping[int, np.ndarray] = field(default_factory=dict)  # each seed's replicates
 
 
 def _bounds(replicates: Mapping[Any, np.ndarray], names: list[str]) -> pd.DataFrame:
@@ -77,8 +78,14 @@ def _bounds(replicates: Mapping[Any, np.ndarray], names: list[str]) -> pd.DataFr
     )
 
 
-def estimate(errors: pd.DataFrame, replicates: np.ndarray, n_blocks: int, metric: str = "error") -> Estimates:
-    "Shares with their intervals. `replicates` has a row for each row of `errors`."
+def estimate(
+    errors: pd.DataFrame,
+    replicates: np.ndarray,
+    n_blocks: int,
+    metric: str = "error",
+    original: Estimates | None = None,
+) -> Estimates:
+    "Shares with their intervals, of this gap or of the `original` one. `replicates` has a row for each of `errors`."
     errors, resampled = errors.reset_index(drop=True), {}
     errors["diverged"] = pd.concat([diverged(part, n_blocks) for _, part in errors.groupby("seed")])
     for seed, part in errors.groupby("seed"):
@@ -87,10 +94,15 @@ def estimate(errors: pd.DataFrame, replicates: np.ndarray, n_blocks: int, metric
     gaps = [gap for gap, _ in resampled.values() if np.isfinite(gap).all()]
     low, high = interval(np.mean(gaps, 0)) if gaps else (math.nan, math.nan)
     errors["shortcut_found"] = (errors["gap_low"] > 0) & (low > 0)
+    if original:
+        before = {game.seed: game for game in games(original.errors, n_blocks, metric)}
+        errors["original_gap"] = errors["seed"].map(lambda seed: before[seed].gap)
+        errors["shortcut_found"] = errors["seed"].map(lambda seed: math.isfinite(before[seed].scale))
     shares, each, by_view = contributions(errors, n_blocks, metric), {}, defaultdict(list)
     kept = set(zip(shares["seed"], shares["view"]))
     for game in games(errors, n_blocks, metric):
         gap, values = resampled[game.seed]
+        gap = original.gaps[game.seed] if original else gap
         scale = 1 / np.where(gap == 0, 1e-9, gap)[:, None] if math.isfinite(game.scale) else math.nan
         for view, measure in itertools.product([view for view in game.views if (game.seed, view) in kept], MEASURES):
             each[game.seed, view, measure] = game.shares(view, measure, values[measure]) * scale
@@ -98,4 +110,5 @@ def estimate(errors: pd.DataFrame, replicates: np.ndarray, n_blocks: int, metric
     with warnings.catch_warnings(action="ignore"):  # a block may have no share in any seed
         means = {key: np.nanmean(values, 0) for key, values in by_view.items()}
     summary = summarize(shares).merge(_bounds(means, ["view"]))
-    return Estimates(errors, shares.merge(_bounds(each, ["seed", "view"])), summary, (float(low), float(high)))
+    shares, own = shares.merge(_bounds(each, ["seed", "view"])), {seed: gap for seed, (gap, _) in resampled.items()}
+    return Estimates(errors, shares, summary, (float(low), float(high)), own)

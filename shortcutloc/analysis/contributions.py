@@ -61,7 +61,7 @@ def diverged(errors: pd.DataFrame, n_blocks: int) -> pd.Series:
     first, second = (keys.index((anchor, tuple(range(n_blocks)))) for anchor in ANCHORS)
     return clean.isna() | (clean > clean.iloc[second]) & (skewed > skewed.iloc[first])
 
-# %% ../../nbs/api/analysis/contributions.ipynb #63e302b0
+# %% ../../nbs/api/analysis/contributions.ipynb #81c6c9e2
 class Game:
     "One seed's values for every set."
 
@@ -69,6 +69,7 @@ class Game:
         self.seed, keys = errors["seed"].iloc[0], network_keys(errors, n_blocks)
         self.gap, self.values = set_values(dict(zip(keys, errors[METRICS[metric]].to_numpy(float))), n_blocks)
         self.diverged = dict(zip(keys, diverged(errors, n_blocks)))
+        self.gap = errors["original_gap"].iloc[0] if "original_gap" in errors else self.gap
         found = self.gap != 0 and ("shortcut_found" not in errors or errors["shortcut_found"].all())
         self.scale = 1 / self.gap if found else math.nan
         count = int(errors["orders"].iloc[0]) if "orders" in errors else 0

@@ -41,7 +41,7 @@ def _two_pools(images: np.ndarray, labels: np.ndarray) -> dict[str, Digits]:
     test, train = np.split(stratified_order(labels, rng_for("digits")), [len(labels) // 5])
     return {"train": (images[train], labels[train]), "test": (images[test], labels[test])}
 
-# %% ../../nbs/api/data/digits.ipynb #fc6547b1
+# %% ../../nbs/api/data/digits.ipynb #f8946c83
 def download_mnist(cache: str | Path | None = None) -> dict[str, Digits]:
     "MNIST from the cache or by torchvision's download. Empty where it cannot be had."
     folder = cache_folder(cache) / "datasets"
@@ -58,9 +58,9 @@ def watermark_digits(digits: str | Path, cache: str | Path | None, notes: list[s
     "Training and test pools from `mnist`, `built-in` or a folder of IDX files."
     if digits == "mnist" and (found := download_mnist(cache)):
         return found
-    if digits == "mnist":
-        notes.append("MNIST could not be downloaded, so the watermarks are the 5,000 built-in digits.")
     if digits in ("mnist", "built-in"):
+        why = "MNIST could not be downloaded, so the" if digits == "mnist" else "The"
+        notes.append(f"{why} watermarks are the 5,000 built-in digits.")
         return built_in_digits(cache)
     found = idx_arrays(Path(digits).expanduser())
     if not found:

@@ -161,15 +161,15 @@ def _pairs(
     counter = images("counter") if "counter" in plan else None
     return Pairs(images("clean"), images("skewed"), counter, plan["flag"].to_numpy(), units, _free(plan, table, free))
 
-# %% ../../nbs/api/data/loading.ipynb #e2b065de
+# %% ../../nbs/api/data/loading.ipynb #79dfc792
 def _association_note(table: pd.DataFrame, train: Pairs, skew: str) -> str:
-    found = "unknown (it has no attribute)"
+    found = "no attribute given"
     if "attribute" in table:
         part = table[table["split"] == "train"]
         found = f"{association(part['label'], part['attribute']):.2f}"
     imposed = f"{association(train.skewed.labels, train.skewed.attributes):.2f}"
-    imposed = "" if skew in ("none", "pairs") else f"; imposed by the skew {imposed}"
-    return f"Class-attribute association (Cramér's V, 0 to 1): found in the data {found}{imposed}."
+    imposed = "" if skew in ("none", "pairs") else f"; imposed by the skew: {imposed}"
+    return f"Class-attribute association (Cramér's V, 0 to 1) found in the data: {found}{imposed}."
 
 
 def _select(found: Found, classes: Any, test: Any, columns: Columns, cache: Any) -> Listing:

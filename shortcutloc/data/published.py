@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock
 
-from ..common import InputError, choose, some
+from ..common import InputError, NotHere, choose, some
 from .archives import read_parquet
 from .pictures import file_pictures, is_hidden, pictures_under
 from .readers import Columns, Listing, join_listings, read_arrays, read_file_table
@@ -25,7 +25,7 @@ from .readers import Columns, Listing, join_listings, read_arrays, read_file_tab
 __all__ = ['SOURCES', 'WATERBIRDS', 'missing', 'find', 'read_cifar10', 'is_waterbird', 'read_cub', 'find_places',
            'read_released_waterbirds', 'read_celeba']
 
-# %% ../../nbs/api/data/published.ipynb #b1c94b98
+# %% ../../nbs/api/data/published.ipynb #eeb435ef
 SOURCES = {
     "cifar10": "cifar-10-python.tar.gz from https://www.cs.toronto.edu/~kriz/cifar.html (no licence stated), or the "
     "parquet files of https://huggingface.co/datasets/uoft-cs/cifar10",
@@ -41,7 +41,7 @@ SOURCES = {
 
 def missing(name: str, what: str, root: Path) -> InputError:
     remedy = f"Download {SOURCES[name]}. Unpack into that folder, or name another with --root."
-    return InputError(f"Cannot find {what} in {root}. {remedy}")
+    return NotHere(f"Cannot find {what} in {root}. {remedy}")
 
 
 def find(root: Path, names: Sequence[str], depth: int = 3) -> Path | None:

@@ -25,21 +25,18 @@ from .store import Run
 from ..mitigation.interventions import INTERVENTIONS, intervene_on
 
 # %% auto #0
-__all__ = ['anchor_run', 'intervention_list', 'intervention_run', 'intervention_row', 'Interventions', 'intervene']
+__all__ = ['finished_anchors', 'intervention_list', 'intervention_run', 'intervention_row', 'Interventions', 'intervene']
 
-# %% ../../nbs/api/experiments/intervene.ipynb #353cf982
-def anchor_run(setup: Setup, plan: Plan, seed: int) -> Run:
-    wanted, key = setup.run("localize", seed, plan.settings(len(setup.layers))), setup.anchors_key(seed)
-    for run in [] if wanted.finished else setup.store.runs():
+# %% ../../nbs/api/experiments/intervene.ipynb #0c1d565d
+def finished_anchors(setup: Setup, plan: Plan, seed: int) -> Run | None:
+    "A finished run with these anchors and their prefix shares."
+    wanted = "localize", "finished", setup.anchors_key(seed)
+    for run in setup.store.runs():
         record = run.record
-        same = (record["kind"], record["status"], record["anchors"]) == ("localize", "finished", key)
-        if (
-            same
-            and record["settings"]["sets"] in ("prefix", "paper", "all")
-            and record["settings"]["norm_stats"] == plan.norm_stats
-        ):
+        settings, same = record["settings"], (record["kind"], record["status"], record["anchors"]) == wanted
+        if same and settings["sets"] in ("prefix", "paper", "all") and settings["norm_stats"] == plan.norm_stats:
             return run
-    return paired_run(setup, plan, seed)[0]
+    return None
 
 
 def intervention_list(interventions: Any, blocks: Any, n_blocks: int) -> list[tuple[str, int]]:
@@ -66,12 +63,13 @@ def intervention_run(setup: Setup, seed: int, name: str, block: int) -> Done:
     )
 
 
-def intervention_row(record: Mapping[str, Any], anchors: Run) -> dict[str, Any]:
-    row, metrics = run_row(record), anchors.record["metrics"]
+def intervention_row(record: Mapping[str, Any], anchors: Mapping[str, Any]) -> dict[str, Any]:
+    "From the records of an intervention and of its anchors."
+    row, metrics = run_row(record), anchors["metrics"]
     row |= {f"{anchor}_anchor": metrics[f"{anchor}_anchor_error"] for anchor in ANCHORS}
-    return row | {"clean_error": 1 - row["clean_accuracy"], "shortcut_found": anchors.record["shortcut_found"]}
+    return row | {"clean_error": 1 - row["clean_accuracy"], "shortcut_found": anchors["shortcut_found"]}
 
-# %% ../../nbs/api/experiments/intervene.ipynb #03386a48
+# %% ../../nbs/api/experiments/intervene.ipynb #0e6952cc
 @dataclass(frozen=True, repr=False)
 class Interventions(Result):
     "The result of `intervene`."
@@ -117,10 +115,10 @@ def intervene(
     setup.introduce()
     with progress(len(seeds) * len(todo), "Interventions") as bar:
         for seed in seeds:
-            anchors = anchor_run(setup, plan, seed)
+            anchors = finished_anchors(setup, plan, seed) or paired_run(setup, plan, seed)[0]
             for name, block in todo:
                 run, ids = intervention_run(setup, seed, name, block)
-                rows.append(intervention_row(run.record, anchors) | {"run_id": ids["network"]})
+                rows.append(intervention_row(run.record, anchors.record) | {"run_id": ids["network"]})
                 bar.update()
     setup.tracker.catch_up()
     return Interventions(pd.DataFrame(rows), mitigation_table(pd.DataFrame(rows)), setup.settings, setup.title)

@@ -135,14 +135,19 @@ class Localization(Result):
             files |= {f"{name}.csv": table, f"{name}.png": self.plot(name)}
         return files
 
-# %% ../../nbs/api/experiments/localize.ipynb #4fd78d3e
-def collect(setup: Setup, plan: Plan, done: Sequence[Done], metric: str = "error") -> Localization:
+# %% ../../nbs/api/experiments/localize.ipynb #028e72a6
+def collect(
+    setup: Setup, plan: Plan, done: Sequence[Done], metric: str, original: Estimates | None = None
+) -> Localization:
     "The result of finished runs."
     n_blocks, runs, tables = len(setup.layers), [run for run, _ in done], [run.table("errors") for run, _ in done]
     for table, (_, ids) in zip(tables, done):
         table["run_id"] = (table["anchor"] + "-" + table["shared"]).map(ids)
     errors, owners = pd.concat(tables), [run for run, table in zip(runs, tables) for _ in table.index]
-    found, timeline = estimate(errors, stored_replicates(owners, errors, metric), n_blocks, metric), pd.DataFrame()
+    found, timeline = (
+        estimate(errors, stored_replicates(owners, errors, metric), n_blocks, metric, original),
+        pd.DataFrame(),
+    )
     if plan.timeline:
         steps = pd.concat([run.table("timeline") for run in runs]).groupby("step")
         timeline = pd.concat([contributions(part, n_blocks, metric).assign(step=step) for step, part in steps])

@@ -26,9 +26,9 @@ from ..mitigation.jobs import PHASES, Job, Method
 from ..mitigation.methods import Named, make_methods
 
 # %% auto #0
-__all__ = ['has_attributes', 'comparison', 'method_run', 'cost_table', 'Mitigation', 'ranked_by', 'mitigate']
+__all__ = ['has_attributes', 'comparison', 'method_settings', 'method_run', 'cost_table', 'Mitigation', 'ranked_by', 'mitigate']
 
-# %% ../../nbs/api/experiments/mitigate.ipynb #22e7ac1a
+# %% ../../nbs/api/experiments/mitigate.ipynb #798f6e77
 def has_attributes(data: Data) -> bool:
     return len(set(data.train.skewed.attributes)) > 1
 
@@ -51,13 +51,16 @@ class _Ceiling(Method):
         return job.train(images=self.images)
 
 
-def method_run(setup: Setup, named: Named, seed: int) -> Done:
-    own = {
+def method_settings(named: Named) -> dict[str, Any]:
+    return {
         "method": named.name,
         "method_fingerprint": named.identity,
         "needs_attributes": named.method.needs_attributes,
     }
-    return single_run(setup, "mitigate", seed, own, named.method.fit, named.name)
+
+
+def method_run(setup: Setup, named: Named, seed: int) -> Done:
+    return single_run(setup, "mitigate", seed, method_settings(named), named.method.fit, named.name)
 
 # %% ../../nbs/api/experiments/mitigate.ipynb #20a977f8
 def cost_table(ranked: pd.DataFrame) -> pd.DataFrame:

@@ -30,7 +30,7 @@ from ..training.loop import Curves
 # %% auto #0
 __all__ = ['Watch', 'Done', 'carry_out', 'probe', 'save_network', 'load_network']
 
-# %% ../../nbs/api/experiments/runs.ipynb #6d10b321
+# %% ../../nbs/api/experiments/runs.ipynb #bc4fd6ba
 Watch = Callable[[Curves], None]
 Done = tuple[Run, dict[str, str]]  # a finished run, and an id for each of its networks
 
@@ -56,6 +56,7 @@ def carry_out(
                 title=f"{setup.title}{label}, seed {seed}",
                 settings=setup.settings | dict(own) | {"seed": seed},
                 anchors=setup.anchors_key(seed),
+                setting=setup.anchors_key(0),
                 data_fingerprint=data.fingerprint,
                 classes=data.classes,
                 layers=setup.layers,

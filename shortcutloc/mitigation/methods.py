@@ -53,7 +53,7 @@ METHODS: dict[str, type[Method]] = {
     "silverlining": SilverLining,
 }
 
-# %% ../../nbs/api/mitigation/methods.ipynb #b0980cc2
+# %% ../../nbs/api/mitigation/methods.ipynb #f6183f2a
 class Named(NamedTuple):
     name: str
     method: Method
@@ -75,6 +75,8 @@ def with_options(kind: Any, options: Mapping[str, Any], name: str) -> Method:
 
 
 def make_method(method: Any, options: Mapping[str, Any] | None = None) -> Named:
+    if isinstance(method, Named):
+        return method
     if not isinstance(method, str):
         made = method if isinstance(method, Method) else with_options(method, options or {}, repr(method))
         return Named(type(made).__name__, made, uuid.uuid4().hex)

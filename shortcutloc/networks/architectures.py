@@ -17,7 +17,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..common import InputError, choose, digest, is_code, load_code, rng_for, say, whole
+from ..common import InputError, NotHere, choose, digest, is_code, load_code, rng_for, say, whole
 from .cutting import split
 from .weights import load_weights
 
@@ -99,7 +99,7 @@ def model_name(name: str) -> str:
     architecture, dot, tag = name.partition(".")
     return choose(architecture, [*MODEL_NAMES, *timm.list_models()], "model") + dot + tag
 
-# %% ../../nbs/api/networks/architectures.ipynb #2c89ba5d
+# %% ../../nbs/api/networks/architectures.ipynb #457d6e37
 def _make(model: Any, num_classes: int, pretrained: bool, size: int | None) -> nn.Module:
     model = load_code(model) if is_code(model) else model
     if isinstance(model, str) and model != "small-cnn":
@@ -115,7 +115,8 @@ def _make(model: Any, num_classes: int, pretrained: bool, size: int | None) -> n
             remedy = (
                 "Fetch its weights where there is internet, or give --weights" if pretrained else "Try another --size"
             )
-            raise InputError(f"Cannot make {model} ({str(error).strip()[:200]}). {remedy}.") from error
+            kind = NotHere if pretrained else InputError
+            raise kind(f"Cannot make {model} ({str(error).strip()[:200]}). {remedy}.") from error
     if pretrained:
         raise InputError("Only the paper's networks and timm's have pretrained weights. Give your own with --weights.")
     model = small_cnn if isinstance(model, str) else model
