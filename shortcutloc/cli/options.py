@@ -54,7 +54,7 @@ OPTIONS: dict[str, dict[str, tuple[type, str]]] = {
     },
 }
 
-# %% ../../nbs/api/cli/options.ipynb #303e4f87
+# %% ../../nbs/api/cli/options.ipynb #c67a40f5
 OPTIONS["Training"] = {
     "pretrained": (bool, "Start from ImageNet weights."),
     "optimizer": (str, "adamw (default) or sgd."),
@@ -92,7 +92,7 @@ OPTIONS["Options"] = {
     "beta": (float, "The share of a blended magnitude that comes from the reference (default 0.95)."),
     "patch": (int, "A patch's side in pixels (default: a sixteenth of the image)."),
     "reference": (str, "The reference's class: any (default), same or other."),
-    "threshold": (float, "The AUC of one patch or frequency that counts as evidence (default 0.9)."),
+    "threshold": (float, "The AUC that counts as evidence (default: 0.95 for a patch, 0.9 for a frequency)."),
     "refine": (bool, "Correct only the places that carry evidence (default)."),
     "cleaner": (str, "Apply a saved cleaner, and fit none."),
     "overwrite": (bool, "Replace the output folder if it exists."),

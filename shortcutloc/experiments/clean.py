@@ -103,7 +103,7 @@ class Cleaning(Result):
             "cleaning.png": self.plot(),
         }
 
-# %% ../../nbs/api/experiments/clean.ipynb #4ed52f27
+# %% ../../nbs/api/experiments/clean.ipynb #1de2602e
 CLEANED_FORMAT = 1
 CLEANING_OPTIONS = [option.name for option in fields(SilverLining)]
 
@@ -123,7 +123,7 @@ def fit_cleaner(
         title="Debiaser",
     )
     cleaner, findings = method.search(job)
-    needless = [kind for kind, found in findings.items() if found.applied and found.auc < method.threshold]
+    needless = [kind for kind, found in findings.items() if found.applied and not found.strong.any()]
     warned = [f"The {kind} correction is applied without evidence, and may cost accuracy." for kind in needless]
     if not any(found.applied for found in findings.values()):
         warned.append("There is no evidence of a shortcut, so nothing is changed. --corrections forces a correction.")

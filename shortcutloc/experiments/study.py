@@ -34,7 +34,7 @@ from ..training.paired import PairedTrainer, Shared
 # %% auto #0
 __all__ = ['Study', 'study', 'prepare']
 
-# %% ../../nbs/api/experiments/study.ipynb #875bae1b
+# %% ../../nbs/api/experiments/study.ipynb #52e92f10
 def _blocks(setting: Mapping[str, Any]) -> int:
     if model_label(setting["model"]) in MODEL_NAMES and "cuts" not in setting:
         return 6
@@ -108,14 +108,12 @@ def _dry_run(file: StudyFile, worker: Worker) -> tuple[pd.DataFrame, list[str]]:
             "" if known == len(table) else f", for the {known:,} runs whose data is here",
         )
         duration = f"{hours:,.1f} hours" if hours > 2 else f"{60 * hours:.0f} minutes"
-        lines.append(
-            f"About {table['bytes'].sum() / 1e9:,.2f} GB of disk and {duration} of training steps on this machine{part}."
-        )
+        lines.append(f"About {table['bytes'].sum() / 1e9:,.2f} GB of disk and {duration} of training steps here{part}.")
     else:
         lines.append("Disk and time cannot be estimated without the data and weights.")
     return table, lines + [f"Not here yet: {problem}" for problem in table["problem"].dropna().unique()]
 
-# %% ../../nbs/api/experiments/study.ipynb #e2a70ca6
+# %% ../../nbs/api/experiments/study.ipynb #216833a6
 @dataclass(frozen=True, repr=False)
 class Study:
     "The result of `study`."
@@ -134,7 +132,7 @@ def _outcome(file: StudyFile, worker: Worker, submitted: Sequence[str]) -> Study
         marker = (
             read_marker(worker.store, job) if worker.ended(job) else {"ended": "submitted" if submitted else "failed"}
         )
-        lost = "Its process ended without a result; on Slurm, its log is in the store's slurm/ folder."
+        lost = "Its process ended without a result. Slurm's logs are in the store's slurm/ folder."
         error = marker.get("error", lost) if marker["ended"] == "failed" else ""
         rows.append({"setting": job.label, "seed": job.seed, "status": marker["ended"], "error": error})
     jobs = pd.DataFrame(rows)

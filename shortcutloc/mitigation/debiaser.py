@@ -25,11 +25,11 @@ from ..training.recipes import Recipe
 # %% auto #0
 __all__ = ['local_contrast', 'log_spectrum', 'patches', 'Debiaser', 'train_debiaser', 'top_k', 'grown', 'probe_auc']
 
-# %% ../../nbs/api/mitigation/debiaser.ipynb #59755963
+# %% ../../nbs/api/mitigation/debiaser.ipynb #46af1e79
 def local_contrast(pixels: Tensor, patch: int) -> Tensor:
     "Each pixel minus the mean of its surroundings, about two patches wide."
     side = 2 * patch + 1
-    rows = F.avg_pool2d(pixels, (side, 1), 1, (patch, 0), count_include_pad=False)
+    rows = F.avg_pool2d(pixels.contiguous(), (side, 1), 1, (patch, 0), count_include_pad=False)
     return pixels - F.avg_pool2d(rows, (1, side), 1, (0, patch), count_include_pad=False)
 
 

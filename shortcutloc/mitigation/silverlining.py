@@ -32,9 +32,9 @@ from shortcutloc.mitigation.debiaser import (
 from .jobs import Job, Method
 
 # %% auto #0
-__all__ = ['PRESETS', 'SAMPLE', 'STEPS', 'OFTEN', 'Finding', 'SilverLining', 'cleaned', 'describe', 'NaiveMasking']
+__all__ = ['PRESETS', 'SAMPLE', 'STEPS', 'THRESHOLDS', 'OFTEN', 'Finding', 'SilverLining', 'cleaned', 'describe', 'NaiveMasking']
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #ec33da47
+# %% ../../nbs/api/mitigation/silverlining.ipynb #e60bd649
 PRESETS = {  # the supplement's table 4: a 16×16 grid at each data set's size
     "animals": {"k_spatial": 1 / 32, "k_spectral": 1 / 128},
     "pneumonia": {"k_spatial": 1 / 128, "k_spectral": 1 / 256},
@@ -42,7 +42,8 @@ PRESETS = {  # the supplement's table 4: a 16×16 grid at each data set's size
     "polyp": {"k_spatial": 1 / 128, "k_spectral": 1 / 128},
 }
 SAMPLE = 2048  # the debiasers, the probes and the references use at most this many images
-STEPS = 150  # of a debiaser's training
+STEPS = 96  # of a debiaser's training
+THRESHOLDS = {"spatial": 0.95, "spectral": 0.9}  # about halfway between chest X-rays with a cue and without
 OFTEN = 0.05  # a cell counts when it is picked in this share of the images
 
 
@@ -52,6 +53,7 @@ class Finding:
 
     attention: Tensor  # (G, G): the mean attention
     auc: float  # the evidence: how well the best single place tells the class
+    strong: Tensor  # the places whose evidence reaches the threshold
     applied: bool
 
 
@@ -74,7 +76,7 @@ def _magnitudes(images: Images, frequencies: Tensor) -> Tensor:
     down, across = (frequencies % images.view.size).T
     return torch.cat([torch.fft.fft2(c.inputs(), norm="forward")[..., down, across].abs() for c in images.chunks(32)])
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #717b94c0
+# %% ../../nbs/api/mitigation/silverlining.ipynb #7f3818a0
 @dataclass
 class SilverLining(Method):
     corrections: str = "auto"  # `auto` applies those with evidence; or `spatial`, `spectral`, `both`
@@ -84,7 +86,7 @@ class SilverLining(Method):
     beta: float = 0.95  # the share of a blended magnitude that comes from the reference
     patch: int | None = None  # in pixels; by default a sixteenth of the side
     reference: str = "any"  # the reference's class: `any`, `same` or `other`
-    threshold: float = 0.9  # the AUC that counts as evidence
+    threshold: float | None = None  # the AUC that counts as evidence; by default, `THRESHOLDS`
     refine: bool = True
 
     def _k(self, name: str) -> float:
@@ -95,7 +97,8 @@ class SilverLining(Method):
         self._k("k_spatial"), self._k("k_spectral")
         self.corrections = choose(self.corrections, ["auto", "spatial", "spectral", "both"], "corrections")
         self.reference = choose(self.reference, ["any", "same", "other"], "reference")
-        self.beta, self.threshold = number(self.beta, "beta", 1, zero=True), number(self.threshold, "threshold", 1)
+        self.beta = number(self.beta, "beta", 1, zero=True)
+        self.threshold = None if self.threshold is None else number(self.threshold, "threshold", 1)
         if self.patch is not None and not 2 <= job.images.view.size / whole(self.patch, "patch") <= 64:
             raise InputError(f"A patch of {self.patch} px must fit 2 to 64 times into {job.images.view.size} px.")
         if job.free is None and self.reference != "any":
@@ -112,10 +115,9 @@ class SilverLining(Method):
             warn("With under 20 images of a class, the evidence for a shortcut is mostly chance.")
 
     def _finding(self, kind: str, attention: Tensor, evidence: Tensor) -> Finding:
-        auc = float(evidence.max())
-        return Finding(
-            attention, auc, self.corrections in (kind, "both") or (self.corrections == "auto" and auc >= self.threshold)
-        )
+        strong = evidence >= (self.threshold or THRESHOLDS[kind])
+        applied = bool(strong.any()) if self.corrections == "auto" else self.corrections in (kind, "both")
+        return Finding(attention, float(evidence.max()), strong, applied)
 
     def _spatial(self, job: Job, sample: Images, patch: int) -> tuple[Tensor, Finding]:
         features = partial(local_contrast, patch=patch)
@@ -127,9 +129,9 @@ class SilverLining(Method):
                 patches(F.adaptive_avg_pool2d(features(c.inputs()), fine * len(cells)), fine) for c in sample.chunks(32)
             ]
             evidence = probe_auc(torch.cat(values), sample.labels).view_as(cells)
-        if self.refine and (strong := evidence >= self.threshold).any():
-            cells = strong | (cells & grown(strong))
         finding = self._finding("spatial", attention, evidence)
+        if self.refine and finding.strong.any():
+            cells = finding.strong | (cells & grown(finding.strong))
         return grown(cells) & finding.applied, finding
 
     def _spectral(self, job: Job, sample: Images, patch: int) -> tuple[Tensor, Finding]:
@@ -139,9 +141,9 @@ class SilverLining(Method):
             frequencies = _frequencies(cells, patch)
             candidates = torch.cat([frequencies, frequencies.new_zeros(1, 2)]).unique(dim=0)  # and the mean brightness
             evidence = probe_auc(_magnitudes(sample, candidates).mT, sample.labels)
-        if self.refine and (strong := evidence >= self.threshold).any():
-            frequencies = torch.cat([candidates[strong], -candidates[strong]]).unique(dim=0)
         finding = self._finding("spectral", attention, evidence)
+        if self.refine and finding.strong.any():
+            frequencies = torch.cat([candidates[finding.strong], -candidates[finding.strong]]).unique(dim=0)
         return frequencies[: len(frequencies) * finding.applied], finding
 
     def plain(self, job: Job) -> tuple[Images, int]:

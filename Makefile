@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test export docs lab
+
+demo: $(READY)
+	$(BIN)/shortcutloc localize
+
+# pytest comes last, so that its count ends the output.
+test: $(READY)
+	@before=$$(mktemp -d) && cp -R shortcutloc "$$before" && $(BIN)/nbdev-export \
+		&& diff -r -x __pycache__ "$$before/shortcutloc" shortcutloc; status=$$?; rm -rf "$$before"; \
+		[ $$status = 0 ] || { echo "The package was behind the notebooks. It is exported now: commit it."; exit 1; }
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	SHORTCUTLOC_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+	$(BIN)/pytest
+
+export: $(READY)
+	$(BIN)/ruff format
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+# Without Quarto on the PATH, nbdev would try to download and install it.
+docs: $(READY)
+	@command -v quarto >/dev/null || { echo "Install Quarto first: https://quarto.org/docs/get-started/"; exit 1; }
+	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-readme
+	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs --n-workers 1
+
+lab: $(READY)
+	$(BIN)/jupyter lab --ip 127.0.0.1 nbs/guides/tutorial.ipynb
+
+$(READY): settings.ini setup.py pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@

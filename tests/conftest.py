@@ -1,0 +1,47 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from shortcutloc.experiments.store import Store
+from shortcutloc.experiments.tracking import connect
+
+settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """No test downloads a data set, or touches the user's cache or store."""
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.environ.update(
+        SHORTCUTLOC_CACHE=str(tmp_path_factory.mktemp("cache")), SHORTCUTLOC_OFFLINE="1", TQDM_DISABLE="1"
+    )
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mlruns").mkdir()
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("empty-store")
+    connect(Store.at(folder))
+    return folder
+
+
+@pytest.fixture
+def store(empty_store, tmp_path):
+    """A store whose database exists already, since creating one takes seconds."""
+    return shutil.copytree(empty_store, tmp_path / "store")
+
+
+@pytest.fixture
+def samples():
+    if "SHORTCUTLOC_TEST_DATA" not in os.environ:
+        pytest.skip("SHORTCUTLOC_TEST_DATA names no folder of real samples")
+    return Path(os.environ["SHORTCUTLOC_TEST_DATA"])

@@ -1,0 +1,87 @@
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+from safetensors.torch import load_file
+
+from shortcutloc.experiments.store import Store
+from shortcutloc.experiments.tracking import connect
+
+ROOT = Path(__file__).parent.parent
+TINY = {"limit": 96, "test_limit": 40, "epochs": 1, "seeds": 1, "device": "cpu"}
+
+
+def picture(path, value=None, size=(16, 16), seed=None):
+    """Write a plain picture of one colour, or else noise."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noise = np.random.default_rng(list(str(seed or path).encode())).integers(60, 190, (*size[::-1], 3), np.uint8)
+    (Image.fromarray(noise) if value is None else Image.new("RGB", size, value)).save(path)
+    return path
+
+
+def class_folders(root, count=10, classes=("cat", "dog")):
+    for name in classes:
+        for index in range(count):
+            picture(root / name / f"{name}{index}.png", seed=f"{root.name}{name}{index}")
+    return root
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "shortcutloc", *map(str, arguments)]
+
+
+def run(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=600, **options)
+
+
+def flags(options):
+    return [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", str(value))]
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+def stored_weights(store):
+    """Every weight in a store, by run, network and name."""
+    files = Path(store).glob("runs/*/networks/*/weights.safetensors")
+    return {(f.parts[-4], f.parts[-2], name): value for f in files for name, value in load_file(f).items()}
+
+
+def mlflow_runs(store):
+    client, experiment = connect(Store.at(store))
+    return client, client.search_runs([experiment])
+
+
+def free_port():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
+
+
+@contextmanager
+def serving(arguments, port, **options):
+    def listening():
+        assert process.poll() is None, "the server ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    process = psutil.Popen(arguments, **options)
+    try:
+        wait_until(listening)
+        yield process
+    finally:
+        if process.poll() is None:
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
+            process.wait()

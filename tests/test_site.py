@@ -1,0 +1,87 @@
+"""What a user sees: the tutorial in a real kernel, and the site, a report and the MLflow UI in a real browser."""
+
+import re
+import shutil
+import sys
+from urllib.parse import unquote, urlparse
+
+import nbclient
+import nbformat
+import pytest
+from helpers import ROOT, TINY, command, free_port, serving
+from playwright.sync_api import expect, sync_playwright
+
+import shortcutloc as sl
+
+SITE = ROOT / "_docs"
+needs_site = pytest.mark.skipif(not SITE.exists(), reason="the site is not built: run make docs")
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("no Chromium on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        page.set_default_timeout(60_000)
+        expect.set_options(timeout=60_000)
+        yield page
+        browser.close()
+
+
+def pictures_load(page):
+    widths = page.eval_on_selector_all("img", "all => all.map(image => image.naturalWidth)")
+    return bool(widths) and all(widths)
+
+
+def test_the_tutorial_runs_in_a_kernel(tmp_path, store):
+    shutil.copytree(store, tmp_path / "mlruns", dirs_exist_ok=True)
+    notebook = nbformat.read(ROOT / "nbs/guides/tutorial.ipynb", 4)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("encoded mostly in" in data.get("text/html", "") for data in shown)
+    assert any("image/png" in data for data in shown)
+
+
+def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
+    result = sl.localize(store=store, sets=[(0, 1)], **TINY)
+    page.goto(result.save("out")[-1].as_uri())
+    expect(page.locator("dt").first).to_have_text("How large")
+    assert pictures_load(page)
+    with serving(command("ui", "--store", store, "--port", port := free_port()), port):
+        page.goto(f"http://127.0.0.1:{port}/#/experiments/1/runs")
+        page.get_by_role("link", name="small-cnn on colored-mnist, colour skew, seed 0").first.click()
+        page.get_by_role("link", name="clean-0+1").first.click()
+        expect(page.get_by_text(result.errors["run_id"][1]).first).to_be_visible()
+        expect(page.get_by_text("clean_error", exact=True).first).to_be_visible()
+        page.get_by_role("tab", name="Artifacts").click()
+        expect(page.get_by_text("weights.safetensors").first).to_be_visible()
+
+
+@needs_site
+def test_the_site_in_a_browser(page):
+    port = free_port()
+    with serving([sys.executable, "-m", "http.server", str(port), "--bind", "127.0.0.1", "--directory", SITE], port):
+        page.goto(f"http://127.0.0.1:{port}/")
+        assert pictures_load(page)
+        page.locator("#quarto-sidebar").get_by_role("link", name="Tutorial").click()
+        expect(page.get_by_text("encoded mostly in").first).to_be_visible()
+        page.wait_for_load_state()
+        assert pictures_load(page)
+
+
+@needs_site
+def test_every_link_of_the_site_leads_somewhere():
+    broken, texts = [], {path: path.read_text("utf-8") for path in SITE.rglob("*.html")}
+    for path, text in texts.items():
+        for link in map(urlparse, re.findall(r'<(?:a|img|link|script)\b[^>]*? (?:href|src)="([^"]*)"', text)):
+            if not link.scheme:
+                start = SITE if link.path.startswith("/") else path.parent
+                target = (start / unquote(link.path).lstrip("/")).resolve() if link.path else path
+                if not target.exists() or (
+                    link.fragment and f'id="{unquote(link.fragment)}"' not in texts.get(target, "")
+                ):
+                    broken.append(f"{path.relative_to(SITE)}: {link.geturl()}")
+    assert len(texts) > 50 and not broken

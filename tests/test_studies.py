@@ -1,0 +1,150 @@
+import itertools
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import ROOT, TINY, command, mlflow_runs, stored_weights, wait_until
+
+import shortcutloc as sl
+from shortcutloc.common import digest
+from shortcutloc.experiments.store import Store
+from shortcutloc.experiments.study_files import read_study
+
+SMALL = "seeds = 1\n[settings]\nlimit = 96\ntest_limit = 40\nepochs = 1\ndevice = 'cpu'\n"
+
+
+def study_file(text):
+    Path("study.toml").write_text(text)
+    return "study.toml"
+
+
+@pytest.mark.parametrize(
+    "name, counts",
+    [
+        ("fine-tuning", "320 runs (settings times seeds), 7,040 networks"),
+        ("from-scratch", "220 runs"),
+        ("interventions", "108 regression rows"),
+        ("table5", "60 runs"),
+        ("silverlining-k", "30 runs"),
+        ("silverlining-ablations", "48 runs"),
+    ],
+)
+def test_the_papers_files_count_without_their_data(name, counts):
+    shown = repr(sl.study(ROOT / "studies" / f"{name}.toml", dry_run=True))
+    assert counts in shown and "Not here yet" in shown and not Store.at().runs()
+
+
+def test_the_laptop_study_unfolds():
+    assert len(read_study(ROOT / "studies/laptop.toml").jobs) == 22
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("seed = 3", "Did you mean 'seeds'"),
+        ("[grid]\noptimiser = ['sgd']", "Did you mean 'optimizer'"),
+        ("[grid]\nfrequency = [0.9, 0]", "above 0"),
+        ("[settings]\npretrained = 'false'", "without quotes"),
+        ("[settings]\ndata = 'my/scans'", "does not exist"),
+        ("[settings]\nbeta = 0.5", "No command or method"),
+        ("[grid]\nepochs = [1]\n[[exclude]]\nepochs = 2", "match no setting"),
+        ("[slurm]\ncomment = '''a\nb'''", "one line"),
+        ("[grid", "Cannot read"),
+    ],
+)
+def test_mistakes_in_a_study_file(text, message):
+    with pytest.raises(sl.InputError, match=message):
+        sl.study(study_file(text))
+
+
+def test_two_workers_share_a_study_and_a_failure_stops_nothing(store):
+    file = study_file(SMALL + "sets = [[0]]\n[grid]\nmodel = ['vgg11', 'small-cnn']\nlr = [0.01, 0.02]")
+    result = sl.study(file, store=store, workers=2)
+    assert result.jobs["status"].tolist() == ["failed"] * 2 + ["finished"] * 2 and "Change --size" in repr(result)
+    assert [run.info.status for run in mlflow_runs(store)[1]] == ["FINISHED"] * 10
+    sl.localize(store=store, track=False, **TINY)
+    built = sl.report(file, store=store)
+    assert "2 of 4 have finished" in repr(built) and len(built.tables["anchors_clean_error"]) == 2
+
+
+def test_interventions_reuse_the_anchors_and_methods_are_an_axis():
+    grids = "[[grid]]\nsets = 'paper'\n[[grid]]\ncommand = 'intervene'\ninterventions = 'wd-up'\nblocks = '2'\n"
+    grids += "[[grid]]\ncommand = 'mitigate'\nmethod = ['sd', 'mixup']\nstrength = [0.1, 1]"
+    sl.prepare(file := study_file(SMALL + "track = false\n" + grids))
+    assert sl.study(file).failures.empty
+    assert sorted(run.record["kind"] for run in Store.at().runs()) == ["intervene", "localize", *["mitigate"] * 5]
+    built = sl.report(file)
+    assert "sd(strength=1)" in built.tables["methods_1"]["Method"].tolist() and len(built.tables["mitigation"]) == 1
+    assert "needs two seeds" in built.tables["single_encoding"].to_string() and "regression" not in built.tables
+
+
+def planted_store(folder, seeds):
+    """Run folders for the paper's fine-tuning grid, in which only the data set moves the encoding."""
+    sl.localize(store="template", sets="paper", norm_stats="anchor", track=False, **TINY)
+    record, rng = Store.at("template").runs()[0].record, np.random.default_rng(0)
+    datasets = [
+        ("cifar10", "watermark"),
+        ("cifar10", "watermark-weak"),
+        ("waterbirds", "background"),
+        ("celeba", "sampling"),
+    ]
+    axes = enumerate(datasets), [127 / 128, 15 / 16], ["deit-ti", "resnet18", "vgg11", "convnext-t"], ["adamw", "sgd"]
+    for (peak, (data, skew)), frequency, model, optimizer, seed in itertools.product(*axes, range(seeds)):
+        own = {
+            "data": data,
+            "skew": skew,
+            "frequency": frequency,
+            "model": model,
+            "optimizer": optimizer,
+            "init": "pretrained",
+        }
+        rows = []
+        for anchor, shared in (name.split("-") for name in record["networks"]):
+            held = shared == "all" or str(peak if anchor == "clean" else 5) in shared
+            error = (0.1 if held == (anchor == "clean") else 0.5) + rng.normal(0, 0.003)
+            rows.append({"seed": seed, "anchor": anchor, "shared": shared, "clean_error": error, "skewed_error": 0.01})
+        run = Store.at(folder).run(digest(own, seed))
+        networks = {f"{r['anchor']}-{r['shared']}": {k: r[k] for k in ("clean_error", "skewed_error")} for r in rows}
+        settings = record["settings"] | own | {"seed": seed}
+        run.write(
+            **record | {"settings": settings, "setting": digest(own), "networks": networks, "shortcut_found": True}
+        )
+        sl.contributions(pd.DataFrame(rows)).to_csv(run.folder / "contributions.csv", index=False)
+
+
+def test_the_report_finds_a_planted_effect_and_stands_beside_the_paper():
+    planted_store("mlruns", seeds=2)
+    built = sl.report()
+    names = {path.name for path in built.save("out")}
+    variance = built.tables["variance_pretrained_6_blocks_anchor"].set_index("Measure")
+    assert float(variance.loc["encoding", "dataset"][:-1]) > 99 and float(variance.loc["encoding", "model"][:-1]) < 1
+    prefix = built.tables["prefix_encoding"].set_index("Setting")
+    ours = prefix.index.get_loc("cifar10 watermark, 127/128, resnet18, adamw, pretrained")
+    assert prefix.index[ours + 1] == "published" and prefix["Block 3"].iloc[ours + 1] == "45.6% (0.8)"
+    assert "size 28 for 224" in built.tables["departures"]["Departures"][0]
+    assert {"single_encoding.tex", "prefix_forgetting.csv", "figure3_pretrained_6_blocks_anchor.pdf"} <= names
+
+
+@pytest.mark.skipif("SHORTCUTLOC_TEST_SLURM" not in os.environ, reason="SHORTCUTLOC_TEST_SLURM is not set")
+def test_slurm_requeues_a_job_and_gives_the_local_numbers(store, tmp_path):
+    threads = torch.get_num_threads()
+    setup = [f"export OMP_NUM_THREADS={threads} MKL_NUM_THREADS={threads}", f"echo started >> {tmp_path}/starts"]
+    text = SMALL.replace("epochs = 1", "batch_size = 8") + "[grid]\nepochs = [10, 1]\n"
+    file = study_file(f"{text}[slurm]\ntime = 10\ncpus-per-task = {threads}\nsetup = {json.dumps(setup)}")
+    environment = os.environ | {"SHORTCUTLOC_CHECKPOINT_SECONDS": "0.5"}
+    process = subprocess.Popen(command("study", file, "--store", store), env=environment)
+    wait_until(lambda: list(store.glob("runs/*/checkpoints/[!.]*")))
+    job = subprocess.check_output(["squeue", "--me", "-h", "-t", "RUNNING", "-o", "%i"], text=True).split()[0]
+    subprocess.run(["scancel", "--signal=USR2", job], check=True)  # what Slurm sends before the time limit
+    assert process.wait(timeout=400) == 0
+    assert (tmp_path / "starts").read_text().count("started") == 3
+    assert any("resuming at step" in log.read_text() for log in store.glob("slurm/*/*.out"))
+    assert sl.study(file, store=store).failures.empty and (tmp_path / "starts").read_text().count("started") == 3
+    assert [run.info.status for run in mlflow_runs(store)[1]] == ["FINISHED"] * 26
+    sl.study(study_file(text.replace("[settings]", "[settings]\ntrack = false")), store="local")
+    torch.testing.assert_close(stored_weights(store), stored_weights("local"), rtol=0, atol=0)
