@@ -66,7 +66,7 @@ def test_groups_stay_on_one_side_and_are_the_bootstraps_units(table):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda t: t.replace("img/3.png", "img/lost.png"), r"lost.png \(missing\)"),
+        (lambda t: t.replace("img/3.png", "img/lost.png"), "missing: .*lost.png"),
         (lambda t: t.assign(finding=t["finding"].mask(t.index == 5, "")), "empty label: .*5.png"),
         (lambda t: t.assign(finding=t["finding"].mask(t.index == 0, "na")), "differ only in letter case"),
         (lambda t: t.assign(split=np.where(t.index == 1, "test", "train")), "test split has no pictures of class NA"),

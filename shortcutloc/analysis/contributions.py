@@ -147,10 +147,10 @@ def interactions(errors: pd.DataFrame, n_blocks: int = 6, metric: str = "error")
                 )
     return pd.DataFrame(rows, columns=["seed", "block", "other", *MEASURES]).dropna()
 
-# %% ../../nbs/api/analysis/contributions.ipynb #154ce045
+# %% ../../nbs/api/analysis/contributions.ipynb #5e2ef1c1
 def summarize(shares: pd.DataFrame) -> pd.DataFrame:
     grouped = shares.astype(dict.fromkeys(MEASURES, float)).groupby(["view", "block"], sort=False)
-    columns = {}
+    columns: dict[str, pd.Series] = {}
     for measure in MEASURES:
         columns |= {measure: grouped[measure].mean(), f"{measure}_se": grouped[measure].sem()}
         columns[f"{measure}_seeds"] = grouped[measure].count()

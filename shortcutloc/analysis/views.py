@@ -65,16 +65,14 @@ def interaction_matrix(values: Mapping[Blocks, float], n_blocks: int) -> np.ndar
             )
     return matrix + matrix.T
 
-# %% ../../nbs/api/analysis/views.ipynb #5414d1da
+# %% ../../nbs/api/analysis/views.ipynb #0b1ff19d
 def sample_orders(n_blocks: int, count: int, seed: int) -> list[list[int]]:
     return [sorted(range(n_blocks), key=partial(digest, "order", seed, n)) for n in range(count)]
 
 
 def view_weights(n_blocks: int, orders: Sequence[Sequence[int]] = ()) -> dict[str, Weights]:
-    views = {
-        "prefix": order_weights([range(n_blocks)]),
-        "single": {(i,): row for i, row in enumerate(np.eye(n_blocks))},
-    }
+    single: Weights = {(i,): row for i, row in enumerate(np.eye(n_blocks))}
+    views = {"prefix": order_weights([range(n_blocks)]), "single": single}
     if orders or n_blocks <= EXACT_BLOCKS:
         views["shapley"] = order_weights(orders) if orders else shapley_weights(n_blocks)
     return views

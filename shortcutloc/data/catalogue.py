@@ -103,7 +103,7 @@ def find_named(name: str, root: Path | None, columns: Columns, species: str, pla
         raise missing("medmnist", f"{name}.npz", folder)
     return Found(name, read_npz(file, columns, cache))
 
-# %% ../../nbs/api/data/catalogue.ipynb #04e76557
+# %% ../../nbs/api/data/catalogue.ipynb #b90c5b78
 def _read_file(path: Path, columns: Columns, root: Path | None, cache: Any) -> Listing:
     suffix = path.suffix.lower()
     if suffix == ".npz":
@@ -119,7 +119,7 @@ def read_path(path: Path, columns: Columns, root: Path | None = None, cache: Any
     if path.is_file():
         return _read_file(path, columns, root, cache)
     folders = {folder.name.casefold(): folder for folder in subfolders(path)}
-    twins = {name: folders[name] for name in ("clean", "skewed", "counter") if name in folders}
+    twins: dict[str, Path] = {name: folders[name] for name in ("clean", "skewed", "counter") if name in folders}
     if "clean" in twins and "skewed" in twins and subfolders(twins["clean"]):
         return read_twins(twins)
     files = [file for file in sorted([*path.glob("*"), *path.glob("*/*.parquet")]) if not is_hidden(file.name)]

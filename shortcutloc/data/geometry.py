@@ -5,6 +5,7 @@
 # %% ../../nbs/api/data/geometry.ipynb #fe7ab4a2
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ def centre_boxes(aspects: np.ndarray, wanted: np.ndarray | float = 1, share: flo
     half = np.full(len(aspects), 0.5)
     return np.stack([half, half, share * np.minimum(1, wanted / aspects), share * np.minimum(1, aspects / wanted)], 1)
 
-# %% ../../nbs/api/data/geometry.ipynb #7fecf45f
+# %% ../../nbs/api/data/geometry.ipynb #05f9d99a
 NORMALIZATIONS = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "half": ((0.5,) * 3, (0.5,) * 3),
@@ -64,9 +65,9 @@ class View:
         rng, count = np.random.default_rng(seed), len(aspects)
         aspects = aspects if self.centre else np.ones(count)
         area = rng.uniform(*self.area, (count, 10))
-        ratio = np.exp(rng.uniform(*np.log(self.ratio), (count, 10))) / aspects[:, None]
+        ratio = np.exp(rng.uniform(math.log(self.ratio[0]), math.log(self.ratio[1]), (count, 10))) / aspects[:, None]
         sides = np.stack([np.sqrt(area * ratio), np.sqrt(area / ratio)], 2)
-        fits = (sides <= 1).all(2)
+        fits = sides.max(2) <= 1
         sides = sides[np.arange(count), fits.argmax(1)]
         boxes = np.hstack([sides / 2 + rng.random((count, 2)) * (1 - sides), sides])
         boxes = np.where(fits.any(1)[:, None], boxes, centre_boxes(aspects, aspects.clip(*self.ratio)))

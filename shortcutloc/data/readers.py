@@ -123,7 +123,7 @@ def read_twins(folders: Mapping[str, Path]) -> Listing:
             table[name] = [rows[path] for path in files["clean"]]
     return Listing(table, join_pictures([part.pictures for part in listings.values()]), root=folders["clean"])
 
-# %% ../../nbs/api/data/readers.ipynb #26d03928
+# %% ../../nbs/api/data/readers.ipynb #86150dcc
 def read_file_table(path: Path, columns: Columns, root: Path | None = None) -> Listing:
     table = read_table(path, columns.label)
     if table.empty:
@@ -137,11 +137,12 @@ def read_file_table(path: Path, columns: Columns, root: Path | None = None) -> L
         raise InputError(f"{path} has no file name on line {some(empty)}. Fill or delete those rows.")
     root = root or path.parent
     paths = [Path(os.path.normpath(root / name.replace("\\", "/"))) for name in table[file]]
-    if not any(picture.exists() for picture in paths[:100]):
-        raise InputError(f"The files in {path} are missing: {some(paths, 3)}. Give their folder with --root.")
+    if lost := [picture for picture in paths if not picture.is_file()]:
+        remedy = "Give their folder with --root" if len(lost) == len(paths) else "Mend or delete those rows"
+        raise InputError(f"{len(lost):,} files that {path.name} names are missing: {some(lost)}. {remedy}.")
     return Listing(columns.pick(table), file_pictures(paths), root=root)
 
-# %% ../../nbs/api/data/readers.ipynb #27d198f9
+# %% ../../nbs/api/data/readers.ipynb #d0aaee1e
 def label_column(values: Any, count: int, what: str) -> pd.Series:
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if array.size != count:
@@ -167,7 +168,7 @@ def read_dataset(dataset: Any, name: str = "item") -> Listing:
                 pixels = np.asarray(picture := to_picture(image))
             except (ValueError, TypeError) as error:
                 raise InputError(f"Item {row} of the data set is not (image, label): {error}.") from error
-            if row < 8 and not np.array_equal(pixels, to_picture(dataset[row][0])):
+            if row < 8 and not np.array_equal(pixels, np.asarray(to_picture(dataset[row][0]))):
                 raise InputError("The data set gives another image each time. Remove its random transforms.")
             rows.append([np.asarray(value).tolist() for value in values])
             hashes.append(digest(pixels, picture.getpalette()))

@@ -29,7 +29,7 @@ from ..mitigation.cleaner import Cleaner
 # %% auto #0
 __all__ = ['clean_picture', 'keeps_layout', 'write_files', 'folder_name', 'write_streams', 'check_output', 'new_folder']
 
-# %% ../../nbs/api/experiments/cleaned_files.ipynb #b58dafd0
+# %% ../../nbs/api/experiments/cleaned_files.ipynb #7f35d2f7
 _UNDO = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
@@ -64,7 +64,7 @@ def clean_picture(source: Path, target: Path, change: Callable[[Tensor], Tensor]
     if undo := _UNDO.get(exif.get(0x0112, 1)):
         picture = picture.transpose(Image.Transpose[undo])
     kind = "JPEG" if kind == "MPO" else kind
-    options: dict[str, Any] = {"JPEG": {"quality": 95, "subsampling": 0}, "WEBP": {"lossless": True}}.get(str(kind), {})
+    options: Any = {"JPEG": {"quality": 95, "subsampling": 0}, "WEBP": {"lossless": True}}.get(str(kind), {})
     tags = {"exif": exif} if exif and kind != "TIFF" else {}
     picture.save(target, kind, icc_profile=profile, **options, **tags)
 

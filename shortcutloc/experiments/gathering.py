@@ -52,12 +52,12 @@ def _labelled(rows: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
         table.loc[differs, "label"] += f", {name} " + values[differs]
     return table.sort_values(["init", "label"])
 
-# %% ../../nbs/api/experiments/gathering.ipynb #0e772a1e
+# %% ../../nbs/api/experiments/gathering.ipynb #aef90088
 def gather(runs: Sequence[Run]) -> Gathered:
     records = sorted(
         ((run, run.record) for run in runs), key=lambda each: (len(each[1]["networks"]), each[1]["started"])
     )
-    settings, localized, anchors, methods = dict[str, Any](), {}, defaultdict(dict), {}
+    settings, localized, anchors, methods = dict[str, Any](), {}, defaultdict[str, dict](dict), {}
     for run, record in records:
         own = record["settings"]
         name = record["setting"] + own.get("norm_stats", "")

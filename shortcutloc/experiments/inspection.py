@@ -30,7 +30,7 @@ from ..training.hardware import pick_device
 # %% auto #0
 __all__ = ['Preview', 'in_turns', 'preview', 'score_network', 'Evaluation', 'evaluate']
 
-# %% ../../nbs/api/experiments/inspection.ipynb #c47ce9b6
+# %% ../../nbs/api/experiments/inspection.ipynb #b80c73fd
 @dataclass(frozen=True, repr=False)
 class Preview(Result):
     "The result of `preview`."
@@ -69,7 +69,7 @@ def in_turns(labels: np.ndarray, count: int) -> np.ndarray:
     "The positions of `count` examples, taken from the classes in turn."
     table = pd.DataFrame({"label": labels}).sample(frac=1, random_state=0)
     table["turn"] = table.groupby("label").cumcount()
-    return table.sort_values(["turn", "label"])[:count].sort_values("label").index.to_numpy()
+    return table.sort_values(["turn", "label"])[:count].sort_values("label").index.to_numpy(copy=True)
 
 
 def preview(data: Any = "colored-mnist", **options: Any) -> Preview:

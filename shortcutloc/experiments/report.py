@@ -184,7 +184,7 @@ def method_tables(found: Gathered) -> Iterator[Table]:
         )
         yield f"methods_{index}", "Mitigation methods", setting["label"], method_table(ranked)
 
-# %% ../../nbs/api/experiments/report.ipynb #a13d3e58
+# %% ../../nbs/api/experiments/report.ipynb #fca9f66e
 def latex(table: pd.DataFrame) -> str:
     text = table.style.hide().format(escape="latex").format_index(escape="latex", axis=1).to_latex(hrules=True)
     for sign, spelled in {"×": r"$\times$", "²": "$^2$", "–": "--", "<": "$<$", ">": "$>$"}.items():
@@ -225,7 +225,9 @@ class Report(Result):
         return Page("Study report", self._lead, [], sections)
 
     def _files(self) -> dict[str, Any]:
-        files = {f"{name}.pdf": content for name, _, _, content in self._parts if isinstance(content, Figure)}
+        files: dict[str, Any] = {
+            f"{name}.pdf": content for name, _, _, content in self._parts if isinstance(content, Figure)
+        }
         for name, table in self.tables.items():
             files |= {f"{name}.csv": table, f"{name}.tex": latex(table)}
         return files | {"errors.csv": self.errors, "contributions.csv": self.contributions}
@@ -242,9 +244,8 @@ def report(
     keys = [read_marker(source, job)["runs"] for job in parsed.jobs] if parsed else [[run.key] for run in source.runs()]
     runs = {key: run for key in dict.fromkeys(itertools.chain(*keys)) if (run := source.run(key)).finished}
     if not any(run.record["kind"] != "intervene" for run in runs.values()):
-        raise InputError(
-            f"There are no finished runs{' of this study' if file else ''} in {source.folder}. Run it, or name its --store."
-        )
+        whose = " of this study" if file else ""
+        raise InputError(f"There are no finished runs{whose} in {source.folder}. Run some, or name another --store.")
     found, done = gather(list(runs.values())), sum(bool(each) and set(each) <= runs.keys() for each in keys)
     lead = {
         "Runs": f"{done:,} of {len(keys):,} have finished"

@@ -75,7 +75,7 @@ def carry_out(
         shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)
         return run, setup.tracker.mirror(run)
 
-# %% ../../nbs/api/experiments/runs.ipynb #c007cacf
+# %% ../../nbs/api/experiments/runs.ipynb #3892dcb5
 def probe(network: nn.Module, shape: Sequence[int]) -> np.ndarray:
     with torch.no_grad():
         return network(torch.from_numpy(rng_for("probe").normal(size=(2, *shape))).float()).numpy()
@@ -100,8 +100,9 @@ def save_network(
         "units": test.units,
         "probe": probe(network.cpu(), setup.shape),
     }
+    arrays.update(scores)
     with atomic(folder / "predictions.npz") as temporary:
-        np.savez(temporary, **arrays | dict(scores))
+        np.savez(temporary, **arrays)
 
 # %% ../../nbs/api/experiments/runs.ipynb #261e5e0c
 def _stored_state(run: Run, name: str) -> dict[str, Tensor]:

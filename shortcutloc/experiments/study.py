@@ -34,7 +34,7 @@ from ..training.paired import PairedTrainer, Shared
 # %% auto #0
 __all__ = ['Study', 'study', 'prepare']
 
-# %% ../../nbs/api/experiments/study.ipynb #52e92f10
+# %% ../../nbs/api/experiments/study.ipynb #b76d75e5
 def _blocks(setting: Mapping[str, Any]) -> int:
     if model_label(setting["model"]) in MODEL_NAMES and "cuts" not in setting:
         return 6
@@ -49,7 +49,9 @@ def _step_seconds(setup: Setup, sets: Sequence[Shared]) -> float:
     batch = Batches([setup.data.train.clean] * 2, min(most, setup.recipe.batch_size), 1, 0, setup.device)[0]
     trainer = PairedTrainer(setup.blocks(0), sets, setup.recipe.make_optimizer, precision=setup.precision)
     with memory_advice():
-        times = [timed(partial(trainer.step, *batch.inputs, batch.labels), setup.device) for _ in range(3)]
+        times = [
+            timed(partial(trainer.step, batch.inputs[0], batch.inputs[1], batch.labels), setup.device) for _ in range(3)
+        ]
     return min(times) / len(batch.labels)
 
 
@@ -108,7 +110,8 @@ def _dry_run(file: StudyFile, worker: Worker) -> tuple[pd.DataFrame, list[str]]:
             "" if known == len(table) else f", for the {known:,} runs whose data is here",
         )
         duration = f"{hours:,.1f} hours" if hours > 2 else f"{60 * hours:.0f} minutes"
-        lines.append(f"About {table['bytes'].sum() / 1e9:,.2f} GB of disk and {duration} of training steps here{part}.")
+        disk = f"{table['bytes'].sum() / 1e9:,.2f} GB of disk"
+        lines.append(f"About {disk} and {duration} of training steps on this machine{part}.")
     else:
         lines.append("Disk and time cannot be estimated without the data and weights.")
     return table, lines + [f"Not here yet: {problem}" for problem in table["problem"].dropna().unique()]

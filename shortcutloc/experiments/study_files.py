@@ -81,7 +81,7 @@ def exclude(settings: list[dict[str, Any]], rules: Sequence[Any]) -> list[dict[s
         raise InputError(f"These exclusions match no setting: {some(idle)}. Spell their values as in the grid.")
     return [setting for setting in settings if not any(matches(setting, rule) for rule in checked)]
 
-# %% ../../nbs/api/experiments/study_files.ipynb #c43f3539
+# %% ../../nbs/api/experiments/study_files.ipynb #602518be
 def _resolved(setting: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def place(value: str, key: str) -> str:
         if not (path := folder / Path(value).expanduser()).exists() and key != "cache":
@@ -133,9 +133,10 @@ def _check_values(setting: Mapping[str, Any]) -> None:
     model_label(setting["model"])
     parse_skews(setting.get("skew", "none"))
     number(setting.get("frequency", 1), "frequency", most=1)
-    choose_recipe(
-        None, "", False, 1000, **{option.name: setting.get(option.name) for option in fields(Recipe)} | {"min_lr": None}
-    )
+    recipe: dict[str, Any] = {
+        option.name: setting.get(option.name) for option in fields(Recipe) if option.name != "min_lr"
+    }
+    choose_recipe(None, "", False, 1000, **recipe)
     for key in setting.keys() & {"pretrained", "track", "keep_weights", "compile"}:
         if not isinstance(setting[key], bool):
             raise InputError(f"{key} must be true or false, without quotes, not {setting[key]!r}.")

@@ -114,11 +114,11 @@ def _trace(called: _Called, cuts: Sequence[str], training: bool) -> list[fx.Node
         remedy = "Cut at other modules, or give the network as an nn.Sequential of blocks"
         raise InputError(f"Cannot follow the forward pass to cut it at {some(cuts)} ({error}). {remedy}.") from error
 
-# %% ../../nbs/api/networks/cutting.ipynb #14e92067
-def _is_batch_size(node: fx.Node) -> bool:
+# %% ../../nbs/api/networks/cutting.ipynb #f3191d5a
+def _is_batch_size(node: Any) -> bool:
     if node.op == "call_method" and node.target == "size":
         return node.args[1:] == (0,)
-    if node.target is operator.getitem and node.args[1] == 0 and isinstance(shape := node.args[0], fx.Node):
+    if node.target is operator.getitem and node.args[1] == 0 and hasattr(shape := node.args[0], "op"):
         return (shape.target is getattr and shape.args[1] == "shape") or (
             shape.target == "size" and len(shape.args) == 1
         )
@@ -151,7 +151,7 @@ def _crossing(nodes: list[fx.Node], start: int, cut: str) -> fx.Node:
 
 def _steps(nodes: list[fx.Node], given: fx.Node, result: Any) -> list[Step]:
     def refs(value: Any) -> Any:
-        return fx.node.map_arg(value, lambda node: Ref("" if node is given else node.name))
+        return fx.node.map_arg(value, lambda node: cast(Any, Ref("" if node is given else node.name)))
 
     inside = [node for node in nodes if node.op != "get_attr"]
     outside = dict.fromkeys(n for node in inside for n in node.all_input_nodes if n not in inside and n is not given)

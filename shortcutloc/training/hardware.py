@@ -121,12 +121,13 @@ def side_by_side(jobs: Sequence[Callable[[], Any]], parallel: bool) -> list[Any]
         for future in futures:  # neither outlives an error in the other
             future.exception()
 
-# %% ../../nbs/api/training/hardware.ipynb #74a060c7
+# %% ../../nbs/api/training/hardware.ipynb #2b62c850
 class PeakMemory:
     "The bytes in use at the `start` of a block, and at their `peak`."
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.cuda, self._done = device, device.type == "cuda", threading.Event()
+        self.start, self.peak = 0, 0
 
     def _sample(self) -> None:
         while not self._done.wait(0.02):
@@ -136,7 +137,7 @@ class PeakMemory:
         if self.cuda:
             torch.cuda.reset_peak_memory_stats(self.device)
         self.start = torch.cuda.memory_allocated(self.device) if self.cuda else psutil.Process().memory_info().rss
-        self.peak: int = self.start
+        self.peak = self.start
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._thread.start()
         return self

@@ -141,7 +141,7 @@ def _ahead(batches: Batches, start: int) -> Iterator[Batch]:
             yield ready
         yield coming.result()
 
-# %% ../../nbs/api/training/loop.ipynb #0a3624a8
+# %% ../../nbs/api/training/loop.ipynb #ebbd524f
 class Objective(nn.Module):
     "The loss of a network on a batch. `progress` is the share of steps done, and `step` their number."
 
@@ -167,7 +167,8 @@ class Learner:
         self.network, self.objective = network, objective or Objective()
         self.device, self.dtype = next((p.device, p.dtype) for p in network.parameters())
         self.held = nn.ModuleList([network, self.objective.to(self.device)]).train()
-        self.optimizer = fuse(recipe.make_optimizer(groups or [p for p in self.held.parameters() if p.requires_grad]))
+        groups = groups or [{"params": [p for p in self.held.parameters() if p.requires_grad]}]
+        self.optimizer = fuse(recipe.make_optimizer(groups))
         self.schedule, self.total, self.seed, self.precision = recipe.schedule(steps), steps, seed, precision
         self.steps, self.channels_last = 0, cast(bool | None, None)
 
