@@ -116,7 +116,7 @@ def _dry_run(file: StudyFile, worker: Worker) -> tuple[pd.DataFrame, list[str]]:
         lines.append("Disk and time cannot be estimated without the data and weights.")
     return table, lines + [f"Not here yet: {problem}" for problem in table["problem"].dropna().unique()]
 
-# %% ../../nbs/api/experiments/study.ipynb #216833a6
+# %% ../../nbs/api/experiments/study.ipynb #aeb023fd
 @dataclass(frozen=True, repr=False)
 class Study:
     "The result of `study`."
@@ -140,9 +140,8 @@ def _outcome(file: StudyFile, worker: Worker, submitted: Sequence[str]) -> Study
         rows.append({"setting": job.label, "seed": job.seed, "status": marker["ended"], "error": error})
     jobs = pd.DataFrame(rows)
     failures, counts = jobs[jobs["status"] == "failed"], jobs["status"].value_counts()
-    lines = [
-        f"{file.path.name}: {', '.join(f'{count:,} {status}' for status, count in counts.items())} of {len(jobs):,} runs."
-    ]
+    ended = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    lines = [f"{file.path.name}: {ended} of {len(jobs):,} runs."]
     lines += [
         f"Failed: {label}, seed {some(part['seed'])}. {error}"
         for (label, error), part in failures.groupby(["setting", "error"])

@@ -42,7 +42,7 @@ def patches(maps: Tensor, patch: int) -> Tensor:
     "(N, C, H, W) as (N, cells, values)."
     return maps.unfold(2, patch, patch).unfold(3, patch, patch).permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
 
-# %% ../../nbs/api/mitigation/debiaser.ipynb #769f4801
+# %% ../../nbs/api/mitigation/debiaser.ipynb #100b3e40
 class Debiaser(nn.Module):
     mean: Tensor
     std: Tensor
@@ -74,7 +74,7 @@ class Debiaser(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         attention, encoded = self.attend(pixels)
-        return self.head((attention[..., None] * encoded).sum(1))
+        return (attention[..., None] * self.head(encoded).softmax(2)).sum(1).clamp(min=1e-12).log()
 
 
 def train_debiaser(job: Job, images: Images, features: Callable[[Tensor], Tensor], patch: int, steps: int) -> Debiaser:

@@ -32,9 +32,10 @@ from shortcutloc.mitigation.debiaser import (
 from .jobs import Job, Method
 
 # %% auto #0
-__all__ = ['PRESETS', 'SAMPLE', 'STEPS', 'THRESHOLDS', 'OFTEN', 'Finding', 'SilverLining', 'cleaned', 'describe', 'NaiveMasking']
+__all__ = ['PRESETS', 'SAMPLE', 'STEPS', 'THRESHOLDS', 'MARGINS', 'OFTEN', 'Finding', 'SilverLining', 'cleaned', 'describe',
+           'NaiveMasking']
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #e60bd649
+# %% ../../nbs/api/mitigation/silverlining.ipynb #336b15e2
 PRESETS = {  # the supplement's table 4: a 16×16 grid at each data set's size
     "animals": {"k_spatial": 1 / 32, "k_spectral": 1 / 128},
     "pneumonia": {"k_spatial": 1 / 128, "k_spectral": 1 / 256},
@@ -44,6 +45,7 @@ PRESETS = {  # the supplement's table 4: a 16×16 grid at each data set's size
 SAMPLE = 2048  # the debiasers, the probes and the references use at most this many images
 STEPS = 96  # of a debiaser's training
 THRESHOLDS = {"spatial": 0.95, "spectral": 0.9}  # about halfway between chest X-rays with a cue and without
+MARGINS = {"spatial": 0.05, "spectral": 0}  # once one marker is found, another class's may be fainter
 OFTEN = 0.05  # a cell counts when it is picked in this share of the images
 
 
@@ -53,7 +55,7 @@ class Finding:
 
     attention: Tensor  # (G, G): the mean attention
     auc: float  # the evidence: how well the best single place tells the class
-    strong: Tensor  # the places whose evidence reaches the threshold
+    strong: Tensor  # the places that carry evidence
     applied: bool
 
 
@@ -76,7 +78,7 @@ def _magnitudes(images: Images, frequencies: Tensor) -> Tensor:
     down, across = (frequencies % images.view.size).T
     return torch.cat([torch.fft.fft2(c.inputs(), norm="forward")[..., down, across].abs() for c in images.chunks(32)])
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #7f3818a0
+# %% ../../nbs/api/mitigation/silverlining.ipynb #008b255c
 @dataclass
 class SilverLining(Method):
     corrections: str = "auto"  # `auto` applies those with evidence; or `spatial`, `spectral`, `both`
@@ -115,7 +117,8 @@ class SilverLining(Method):
             warn("With under 20 images of a class, the evidence for a shortcut is mostly chance.")
 
     def _finding(self, kind: str, attention: Tensor, evidence: Tensor) -> Finding:
-        strong = evidence >= (self.threshold or THRESHOLDS[kind])
+        threshold = self.threshold or THRESHOLDS[kind]
+        strong = (evidence >= threshold - MARGINS[kind]) & (evidence.max() >= threshold)
         applied = bool(strong.any()) if self.corrections == "auto" else self.corrections in (kind, "both")
         return Finding(attention, float(evidence.max()), strong, applied)
 
