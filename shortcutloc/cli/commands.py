@@ -116,7 +116,7 @@ def localize(data: str = DEMO, out: Path | None = OUT, **options: Any) -> None:
         store = ["--store", options["store"]] if "store" in options else []
         print(f"Every network is in MLflow: {shlex.join(['shortcutloc', 'ui', *store])}")
 
-# %% ../../nbs/api/cli/commands.ipynb #85f1e1af
+# %% ../../nbs/api/cli/commands.ipynb #463f356b
 @command("Data")
 def preview(data: str = DEMO, out: Path | None = OUT, **options: Any) -> None:
     "Draw clean and skewed twins, and count the groups. Trains nothing."
@@ -169,7 +169,7 @@ def clean(
     _produce("clean", report, lambda: clean(data, out, **options))
 
 
-@command("Data", "Training", "model", "device", "sets", "compile", "suite", "rounds", "whole_run")
+@command("Data", "Training", "model", "device", "sets", "compile", "suite", "rounds", "literal", "whole_run")
 def bench(
     data: str | None = typer.Argument(None, help="The data for the whole run."), out: Path | None = OUT, **options: Any
 ) -> None:

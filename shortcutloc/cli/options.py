@@ -54,7 +54,7 @@ OPTIONS: dict[str, dict[str, tuple[type, str]]] = {
     },
 }
 
-# %% ../../nbs/api/cli/options.ipynb #c67a40f5
+# %% ../../nbs/api/cli/options.ipynb #24aa072b
 OPTIONS["Training"] = {
     "pretrained": (bool, "Start from ImageNet weights."),
     "optimizer": (str, "adamw (default) or sgd."),
@@ -103,6 +103,7 @@ OPTIONS["Options"] = {
     "dry_run": (bool, "Check the file and count the work, and train nothing."),
     "suite": (bool, "Time all five architectures."),
     "rounds": (int, "How often each scheme is timed (default 5)."),
+    "literal": (bool, "Time literal Algorithm 1 too (default)."),
     "whole_run": (bool, "Time a whole run too (default)."),
 }
 

@@ -98,12 +98,15 @@ def matmul_rate(device: torch.device, precision: str) -> float:
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     return 2 * side**3 / min(timed(lambda: matrix @ matrix, device) for _ in range(5))
 
-# %% ../../nbs/api/experiments/bench.ipynb #70436324
-def time_case(case: Case, rounds: int, device: torch.device, precision: str, compile: bool) -> dict[str, Any]:
+# %% ../../nbs/api/experiments/bench.ipynb #56891d26
+def time_case(
+    case: Case, rounds: int, device: torch.device, precision: str, compile: bool, literal: bool
+) -> dict[str, Any]:
     with seeded("bench"):
         blocks, batch = load_model(case.model, size=case.size).to(device), _batch(case, device)
     sets, steps, row = named_sets(case.sets, len(blocks)), {}, case._asdict()
-    makers: dict[str, Any] = {"trainer": partial(PairedTrainer, precision=precision, compile=compile)} | SCHEMES
+    makers: dict[str, Any] = {"trainer": partial(PairedTrainer, precision=precision, compile=compile)}
+    makers |= {name: scheme for name, scheme in SCHEMES.items() if literal or name != "literal"}
     with memory_advice(), keep_generators(device), progress(len(makers) * (rounds + 1), f"Timing {case.model}") as bar:
         for name, make in makers.items():
             with PeakMemory(device) as memory:
@@ -116,12 +119,12 @@ def time_case(case: Case, rounds: int, device: torch.device, precision: str, com
             times[name].append(timed(steps[name], device, repeats))
             bar.update()
     row |= {"step_seconds": np.median(times["trainer"]), "gflop": step_flops(blocks, case) / 1e9}
-    for name in SCHEMES:
+    for name in list(makers)[1:]:
         ratios = np.divide(times[name], times["trainer"])
         row |= {f"vs_{name}": np.median(ratios), f"vs_{name}_low": ratios.min(), f"vs_{name}_high": ratios.max()}
     return row | {"share_of_matmul": 1e9 * row["gflop"] / row["step_seconds"] / matmul_rate(device, precision)}
 
-# %% ../../nbs/api/experiments/bench.ipynb #0a478618
+# %% ../../nbs/api/experiments/bench.ipynb #af0f407f
 def time_run(data: Any, model: str, options: Mapping[str, Any]) -> dict[str, float]:
     from importlib.util import find_spec
 
@@ -147,12 +150,13 @@ class Benchmark(Result):
         def shown(row: Any) -> dict[str, str]:
             cells = {"Case": f"{row['model']}, {row['size']} px, batch {row['batch_size']}, {row['sets']}"}
             cells["Step (s)"] = f"{row['step_seconds']:.3g}"
-            for name in SCHEMES:
+            timed_too = [name for name in SCHEMES if f"vs_{name}" in row]
+            for name in timed_too:
                 cells[f"vs {name}"] = "{:.2f}x ({:.2f} to {:.2f})".format(
                     *(row[f"vs_{name}{end}"] for end in ("", "_low", "_high"))
                 )
-            cells["Peak GB (ours/authors/literal)"] = "/".join(
-                f"{row[f'{name}_gb']:.1f}" for name in ("trainer", *SCHEMES)
+            cells[f"Peak GB (ours/{'/'.join(timed_too)})"] = "/".join(
+                f"{row[f'{name}_gb']:.1f}" for name in ("trainer", *timed_too)
             )
             return cells | {
                 "GFLOP": f"{row['gflop']:.3g}" if row["gflop"] < 100 else f"{row['gflop']:.0f}",
@@ -180,6 +184,7 @@ def bench(
     sets: str = "prefix",
     suite: bool = False,  # Time all five architectures in place of `model`
     rounds: int = 5,
+    literal: bool = True,  # Time literal Algorithm 1 too, which takes longest
     whole_run: bool = True,
     device: str = "auto",
     precision: str = "float32",  # Of the paired trainer; the baselines stay in float32
@@ -194,6 +199,6 @@ def bench(
     own = {"batch_size": batch_size, "sets": sets} | ({} if isinstance(data, Data) else {"size": size})
     arguments = ("colored-mnist", "small-cnn", options) if data is None else (data, model, options | own)
     run = time_run(*arguments) if whole_run else {}
-    steps = pd.DataFrame([time_case(case, rounds, target, precision, compile) for case in cases])
+    steps = pd.DataFrame([time_case(case, rounds, target, precision, compile, literal) for case in cases])
     name = torch.cuda.get_device_name(target) if target.type == "cuda" else f"{platform.machine()} {target.type}"
     return Benchmark(steps, run, f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {precision}")
