@@ -197,7 +197,7 @@ def test_bf16_autocast_keeps_float32_weights_and_stays_close():
 
 def test_one_compilation_serves_every_copy(monkeypatch):
     graphs, original = [], torch.compile
-    monkeypatch.setattr(torch, "compile", partial(original, backend=lambda graph, inputs: graphs.append(1) or graph))
+    monkeypatch.setattr(torch, "compile", partial(original, backend=lambda graph, x, **_: graphs.append(1) or graph))
 
     def count(sets):
         torch.compiler.reset()

@@ -58,7 +58,7 @@ class Images:
 
     def inputs(self, device: torch.device | str = "cpu", seed: int | None = None) -> Tensor:
         "The images as a network receives them, augmented if there is a `seed`."
-        return self.view.standardize(self.framed(device, seed))
+        return self.view.standardize(self.framed(device, seed)).contiguous()
 
     @property
     def groups(self) -> np.ndarray:

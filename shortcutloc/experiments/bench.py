@@ -93,10 +93,14 @@ def step_flops(blocks: nn.Sequential, case: Case) -> int:
 
 
 def matmul_rate(device: torch.device, precision: str) -> float:
-    "Floating-point operations a second in a large matrix product."
+    "Floating-point operations a second in a large matrix product. On CUDA, float32 may use TF32, as convolutions do."
     side = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    return 2 * side**3 / min(timed(lambda: matrix @ matrix, device) for _ in range(5))
+    allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        return 2 * side**3 / min(timed(lambda: matrix @ matrix, device) for _ in range(5))
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = allowed
 
 # %% ../../nbs/api/experiments/bench.ipynb #56891d26
 def time_case(
@@ -111,7 +115,7 @@ def time_case(
         for name, make in makers.items():
             with PeakMemory(device) as memory:
                 steps[name] = partial(make(blocks, sets, _adamw).step, *batch)
-                warm_up = timed(steps[name], device)
+                warm_up = min(timed(steps[name], device) for _ in range(4 if device.type == "cuda" else 1))
             row[f"{name}_gb"] = (memory.peak - memory.start) / 1e9
             bar.update()
         repeats, times = max(1, round(1 / warm_up)), defaultdict(list)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -32,7 +31,7 @@ from .setup import Setup
 from .store import Run, link
 from ..training.checkpoints import load_state, save_state
 from ..training.evaluation import predict_all
-from ..training.hardware import free_memory, runs_side_by_side, seeded
+from ..training.hardware import Stopwatch, free_memory, runs_side_by_side, seeded
 from ..training.kernels import try_out
 from ..training.loop import Curves, fit
 from ..training.paired import PairedTrainer, Shared, check_sets, network_name, shared_name
@@ -150,15 +149,18 @@ class PairedTask:
         )
         self.due = {math.ceil(len(self.batches) * (n + 1) / plan.timeline) for n in range(plan.timeline)}
         self.tests = {name: setup.data.test_sets[name] for name in ANCHORS}
-        self.norm_stats, self.timeline, self.seconds = plan.norm_stats, list[dict[str, Any]](), 0.0
+        self.norm_stats, self.timeline, self.stopwatch = (
+            plan.norm_stats,
+            list[dict[str, Any]](),
+            Stopwatch(setup.device),
+        )
 
     def scores(self) -> dict[str, dict[str, np.ndarray]]:
         return predict_all(self.trainer, self.tests, self.norm_stats)
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
-        started = time.perf_counter()
-        losses = self.trainer.step(batch.inputs[0], batch.inputs[1], batch.labels)
-        self.seconds += time.perf_counter() - started
+        with self.stopwatch.running():
+            losses = self.trainer.step(batch.inputs[0], batch.inputs[1], batch.labels)
         if self.trainer.steps in self.due:
             self.timeline += [
                 {"step": self.trainer.steps} | row for row in error_rows(self.scores(), self.tests["clean"].labels)
@@ -166,11 +168,11 @@ class PairedTask:
         return losses
 
     def state_dict(self) -> dict[str, Any]:
-        return {"trainer": self.trainer.state_dict(), "timeline": self.timeline, "seconds": self.seconds}
+        return {"trainer": self.trainer.state_dict(), "timeline": self.timeline, "seconds": self.stopwatch.seconds}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.trainer.load_state_dict(state["trainer"])
-        self.timeline, self.seconds = state["timeline"], state["seconds"]
+        self.timeline, self.stopwatch = state["timeline"], Stopwatch(self.trainer.device, state["seconds"])
 
 # %% ../../nbs/api/experiments/paired_run.ipynb #f4eda504
 def _take_over(task: PairedTask, source: Run, run: Run) -> Curves:
@@ -208,7 +210,7 @@ def _train_pass(
     return {
         "errors": error_rows(scores, setup.data.test.clean.labels),
         "timeline": task.timeline,
-        "seconds": task.seconds,
+        "seconds": task.stopwatch.seconds,
     }
 
 # %% ../../nbs/api/experiments/paired_run.ipynb #e1dad4d4

@@ -87,7 +87,7 @@ class MaskTune(Method):
 
         def masked(chunk: Images, start: int) -> Tensor:
             pixels = chunk.pixels(job.device)
-            heat = xgradcam(network, view.standardize(resize(pixels, view.size)))
+            heat = xgradcam(network, view.standardize(resize(pixels, view.size)).contiguous())
             return pixels * ~salient(F.interpolate(heat, pixels.shape[2:], mode="bilinear"))
 
         with job.timing("cleaning"):

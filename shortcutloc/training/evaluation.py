@@ -19,16 +19,16 @@ from torch import Tensor, nn
 from ..common import progress
 from ..data.pairs import Images
 from .hardware import autocast, runs_side_by_side, side_by_side
-from .kernels import channels_last, fresh
+from .kernels import fresh, laid_out
 from .paired import Family, PairedTrainer, Shared, network_name, prefix_length
 
 # %% auto #0
 __all__ = ['eval_batch', 'evaluating', 'predict', 'predict_all']
 
 # %% ../../nbs/api/training/evaluation.ipynb #a8ba2015
-def eval_batch(images: Images) -> int:
-    "A batch size whose activations stay in cache on a CPU, and still fill a GPU."
-    return int(np.clip(2**19 // images.view.size**2, 32, 256))
+def eval_batch(images: Images, device: torch.device) -> int:
+    "A batch size whose activations stay in cache on a CPU, or fill a GPU."
+    return int(np.clip(2 ** (23 if device.type == "cuda" else 19) // images.view.size**2, 32, 256))
 
 
 @contextmanager
@@ -47,7 +47,8 @@ def predict(network: nn.Module, images: Images, precision: str = "float32") -> n
     "The network's outputs, with a row for each image."
     weight = next(network.parameters())
     with evaluating(network), autocast(weight.device, precision):
-        outputs = [network(chunk.inputs(weight.device).to(weight.dtype)) for chunk in images.chunks(eval_batch(images))]
+        chunks = images.chunks(eval_batch(images, weight.device))
+        outputs = [network(chunk.inputs(weight.device).to(weight.dtype)) for chunk in chunks]
     return torch.cat(outputs).float().cpu().numpy()
 
 # %% ../../nbs/api/training/evaluation.ipynb #06843d4a
@@ -73,9 +74,10 @@ def predict_all(
     images = replace(first, rows=distinct[:, 0], attributes=distinct[:, 1], labels=distinct[:, 1])
     dtype, outputs = next(families["clean"].anchor.parameters()).dtype, defaultdict(list)
     with progress(len(images), "Evaluating") as bar:
-        for chunk in images.chunks(eval_batch(images)):
-            x = chunk.inputs(trainer.device).to(dtype)
-            x = channels_last(x) if trainer._traits and trainer._traits.channels_last else x.contiguous()
+        for chunk in images.chunks(eval_batch(images, trainer.device)):
+            x = laid_out(
+                chunk.inputs(trainer.device).to(dtype), bool(trainer._traits and trainer._traits.channels_last)
+            )
             jobs = [partial(_family_outputs, family, x, norm_stats, trainer.precision) for family in families.values()]
             for anchor, each in zip(families, side_by_side(jobs, runs_side_by_side(trainer.device))):
                 for shared, output in each.items():

@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,8 +22,9 @@ import torch
 from ..common import InputError, choose, derive_seed
 
 # %% auto #0
-__all__ = ['pick_device', 'pick_precision', 'autocast', 'memory_advice', 'free_memory', 'seed_device', 'block_seed',
-           'keep_generators', 'seeded', 'runs_side_by_side', 'side_by_side', 'PeakMemory']
+__all__ = ['pick_device', 'pick_precision', 'autocast', 'memory_advice', 'free_memory', 'generators', 'generator_state',
+           'seed_device', 'block_seed', 'keep_generators', 'seeded', 'runs_side_by_side', 'side_by_side', 'PeakMemory',
+           'Stopwatch']
 
 # %% ../../nbs/api/training/hardware.ipynb #87b15476
 def pick_device(device: str | torch.device = "auto") -> torch.device:
@@ -65,12 +67,21 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
 
 # %% ../../nbs/api/training/hardware.ipynb #fb424fce
-def seed_device(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
+def generators(device: torch.device) -> list[torch.Generator]:
+    "The generators that a layer on `device` may draw from."
     if device.type == "cuda":
-        torch.cuda.default_generators[device.index or torch.cuda.current_device()].manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return [torch.default_generator, torch.cuda.default_generators[index]]
+    return [torch.default_generator, *([torch.mps._get_default_mps_generator()] if device.type == "mps" else [])]
+
+
+def generator_state(device: torch.device) -> torch.Tensor:
+    return torch.cat([generator.get_state() for generator in generators(device)])
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    for generator in generators(device):
+        generator.manual_seed(seed)
 
 
 def block_seed(seed: int, step: int, block: int) -> int:
@@ -135,8 +146,10 @@ class PeakMemory:
 
     def __enter__(self) -> PeakMemory:
         if self.cuda:
+            torch.cuda.init()
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.device)
-        self.start = torch.cuda.memory_allocated(self.device) if self.cuda else psutil.Process().memory_info().rss
+        self.start = torch.cuda.memory_reserved(self.device) if self.cuda else psutil.Process().memory_info().rss
         self.peak = self.start
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._thread.start()
@@ -146,4 +159,29 @@ class PeakMemory:
         self._done.set()
         self._thread.join()
         last = psutil.Process().memory_info().rss
-        self.peak = torch.cuda.max_memory_allocated(self.device) if self.cuda else max(self.peak, last)
+        self.peak = torch.cuda.max_memory_reserved(self.device) if self.cuda else max(self.peak, last)
+
+# %% ../../nbs/api/training/hardware.ipynb #15ec9be6
+class Stopwatch:
+    def __init__(self, device: torch.device, seconds: float = 0) -> None:
+        self.device, self._seconds, self._spans = device, seconds, list[tuple[Any, Any]]()
+
+    def _now(self) -> Any:
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start = self._now()
+        yield
+        self._spans.append((start, self._now()))
+
+    @property
+    def seconds(self) -> float:
+        cuda = self.device.type == "cuda"
+        if cuda:
+            torch.cuda.synchronize(self.device)
+        self._seconds += sum(start.elapsed_time(end) / 1000 if cuda else end - start for start, end in self._spans)
+        self._spans.clear()
+        return self._seconds

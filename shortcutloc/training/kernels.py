@@ -16,11 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .convolutions import WideConv2d
-from .hardware import keep_generators
+from .hardware import generator_state, keep_generators
 
 # %% auto #0
-__all__ = ['fuse', 'load_optimizer', 'set_rate', 'channels_last', 'fresh', 'lay_out', 'standalone', 'Traits', 'try_out',
-           'compiled']
+__all__ = ['fuse', 'load_optimizer', 'set_rate', 'laid_out', 'fresh', 'lay_out', 'standalone', 'Traits', 'try_out', 'compiled']
 
 # %% ../../nbs/api/training/kernels.ipynb #c4a6b950
 def fuse(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
@@ -41,13 +40,14 @@ def load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> N
                 values[name] = torch.empty_like(weight).copy_(value)
 
 
-def set_rate(optimizer: torch.optim.Optimizer, share: float) -> None:
+def set_rate(optimizer: torch.optim.Optimizer, share: float | Tensor) -> None:
     for group in optimizer.param_groups:
         group["lr"] = group.setdefault("initial_lr", group["lr"]) * share
 
 # %% ../../nbs/api/training/kernels.ipynb #580c4713
-def channels_last(x: Any) -> Any:
-    return x.contiguous(memory_format=torch.channels_last) if isinstance(x, Tensor) and x.ndim == 4 else x
+def laid_out(x: Any, channels_last: bool) -> Any:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return x.contiguous(memory_format=layout) if isinstance(x, Tensor) and x.ndim == 4 else x
 
 
 def fresh(x: Any) -> Any:
@@ -85,14 +85,13 @@ class Traits:
     overwrites: tuple[bool, ...]  # for each block, whether it writes into its input
 
 
-def _try(blocks: Sequence[nn.Module], x: Any, last: bool) -> Traits:
+def _try(blocks: Sequence[nn.Module], x: Any, device: torch.device, last: bool) -> Traits:
     network, draws, overwrites = copy.deepcopy(nn.Sequential(*blocks)).train(), [], []
-    x = channels_last(fresh(x)) if last else fresh(x)
+    x = laid_out(fresh(x), last)
     for block in cast(nn.Sequential, lay_out(network)) if last else network:
         tensors = [(leaf, leaf._version) for leaf in tree_leaves(x) if isinstance(leaf, Tensor)]
-        state, x = torch.get_rng_state(), block(x)
-        on_cpu = all(tensor.device.type == "cpu" for tensor, _ in tensors)  # elsewhere, seeding always is cheap
-        draws.append(not on_cpu or not torch.equal(state, torch.get_rng_state()))
+        state, x = generator_state(device), block(x)
+        draws.append(not torch.equal(state, generator_state(device)))
         overwrites.append(any(tensor._version != version for tensor, version in tensors))
     if last and x.requires_grad:
         x.sum().backward()
@@ -105,12 +104,12 @@ def try_out(blocks: Sequence[nn.Module], x: Any, device: torch.device) -> Traits
     with keep_generators(device), torch.enable_grad():
         if convolutional and device.type != "mps":
             with contextlib.suppress(RuntimeError):
-                return _try(blocks, x, last=True)
-        return _try(blocks, x, last=False)
+                return _try(blocks, x, device, last=True)
+        return _try(blocks, x, device, last=False)
 
 # %% ../../nbs/api/training/kernels.ipynb #0cdc6e8e
 def compiled(call: Callable) -> Callable:
-    function = torch.compile(call, dynamic=False)
+    function = torch.compile(call, dynamic=False, options={"fallback_random": True})  # dropout draws as without it
 
     def run(block: nn.Module, x: Any) -> Any:
         with torch._dynamo.config.patch(recompile_limit=256):

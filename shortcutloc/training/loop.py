@@ -26,7 +26,7 @@ from ..common import number, progress, say, warn
 from ..data.batches import Batch, Batches
 from .checkpoints import load_state, save_state
 from .hardware import autocast, block_seed, keep_generators, memory_advice, seed_device
-from .kernels import channels_last, fuse, lay_out, load_optimizer, set_rate, try_out
+from .kernels import fuse, laid_out, lay_out, load_optimizer, set_rate, try_out
 from .recipes import Recipe
 
 # %% auto #0
@@ -184,7 +184,7 @@ class Learner:
         inputs = tuple(x.to(self.dtype) for x in batch.inputs)
         if self.channels_last is None:
             self._adopt(try_out(list(self.network), inputs[-1], self.device).channels_last)
-        batch = replace(batch, inputs=tuple(channels_last(x) if self.channels_last else x.contiguous() for x in inputs))
+        batch = replace(batch, inputs=tuple(laid_out(x, bool(self.channels_last)) for x in inputs))
         self.objective.step, self.objective.progress = self.steps, self.steps / self.total
         with keep_generators(self.device), contextlib.ExitStack() as hooks, autocast(self.device, self.precision):
             for index, block in enumerate(self.network):

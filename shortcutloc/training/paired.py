@@ -20,9 +20,11 @@ from torch import Tensor, nn
 
 from ..common import InputError, check_format, choose, some
 from ..networks.cutting import check_untied
+from .graphs import Losses, Recorder, repeatable
 from shortcutloc.training.hardware import (
     autocast,
     block_seed,
+    generator_state,
     keep_generators,
     pick_precision,
     runs_side_by_side,
@@ -31,10 +33,10 @@ from shortcutloc.training.hardware import (
 )
 from shortcutloc.training.kernels import (
     Traits,
-    channels_last,
     compiled,
     fresh,
     fuse,
+    laid_out,
     lay_out,
     load_optimizer,
     set_rate,
@@ -125,11 +127,9 @@ def _call(block: nn.Module, x: Any) -> Any:
 class _Stepper:
     "One step of both families, with the random numbers of that step."
 
-    def __init__(self, trainer: PairedTrainer, traits: Traits, labels: Any) -> None:
-        self.trainer, self.traits, self.labels, self.lock = trainer, traits, labels, threading.Lock()
+    def __init__(self, trainer: PairedTrainer, traits: Traits, labels: Any, share: float | Tensor) -> None:
+        self.trainer, self.traits, self.labels, self.share, self.lock = trainer, traits, labels, share, threading.Lock()
         self.seeds = [block_seed(trainer.seed, trainer.steps, index) for index in range(len(traits.draws))]
-        self.share = trainer.schedule(trainer.steps) if trainer.schedule else 1
-        self.generator = torch.get_rng_state()
 
     def forward(self, blocks: Iterable[nn.Module], start: int, stop: int | None, x: Any) -> Any:
         trainer, traits = self.trainer, self.traits
@@ -139,10 +139,9 @@ class _Stepper:
                 if not traits.draws[index]:
                     x = trainer._call(block, x)
                     continue
-                with self.lock:
+                with self.lock, keep_generators(trainer.device):
                     seed_device(trainer.device, self.seeds[index])
                     x = trainer._call(block, x)
-                    torch.set_rng_state(self.generator)
         return x
 
     def update(self, family: Family, shared: Shared | None, start: int, x: Any) -> Tensor:
@@ -156,8 +155,8 @@ class _Stepper:
         return loss.detach()
 
     @torch.enable_grad()
-    def train(self, family: Family, own: Any, other: Any) -> dict[Shared | None, Tensor]:
-        losses, depth = dict[Shared | None, Tensor](), 0
+    def train(self, family: Family, own: Any, other: Any) -> Losses:
+        losses, depth = Losses(), 0
         for shared in family.sets:
             with torch.no_grad():
                 other, depth = self.forward(family.prefix, depth, prefix_length(shared), other), prefix_length(shared)
@@ -190,27 +189,40 @@ class PairedTrainer:
         self.precision = pick_precision(precision, self.device)
         self._families = {anchor: Family(network, self.sets, optimizer) for anchor in OTHER}
         self._traits: Traits | None = None
+        self._recorder: Recorder | None = None
         self._call = compiled(_call) if compile else _call
 
     def _adopt(self, traits: Traits) -> Traits:
         for family in self._families.values() if traits.channels_last else []:
             family.use_channels_last()
-        self._traits = traits
+        optimizers = [each for family in self._families.values() for each in family.optimizers.values()]
+        fixed = not any(traits.draws) and self.loss is F.cross_entropy
+        fixed = fixed and self.device.type == "cuda" and repeatable(self._families["clean"].anchor, optimizers)
+        self._traits, self._recorder = traits, Recorder(optimizers) if fixed else None
         return traits
 
-    def step(self, clean: Any, skewed: Any, labels: Any) -> dict[str, Tensor]:
-        "Train every network on one batch. Returns each one's loss, by names such as `clean-all` and `skewed-0+1`."
-        traits = self._traits or self._adopt(try_out(list(self._families["clean"].anchor), clean, self.device))
-        batches = {name: channels_last(x) if traits.channels_last else x for name, x in zip(OTHER, (clean, skewed))}
+    def _jobs(self, traits: Traits, batch: Sequence[Any], share: float | Tensor) -> list[Callable[[], Losses]]:
+        stepper, inputs = _Stepper(self, traits, batch[2], share), dict(zip(OTHER, batch))
+        return [partial(stepper.train, family, inputs[a], inputs[OTHER[a]]) for a, family in self._families.items()]
+
+    def _run(self, jobs: Sequence[Callable[[], Losses]]) -> list[Losses]:
         with keep_generators(self.device):
-            stepper = _Stepper(self, traits, labels)
-            jobs = [partial(stepper.train, f, batches[a], batches[OTHER[a]]) for a, f in self._families.items()]
+            before = generator_state(self.device)
             losses = side_by_side(jobs, runs_side_by_side(self.device) and self._call is _call)
-            if not torch.equal(stepper.generator, torch.get_rng_state()):
+            if not torch.equal(before, generator_state(self.device)):
                 raise InputError(
                     "The loss draws random numbers, or a block does so only at times, so the networks would differ by "
                     "chance. Draw inside a block, at every step."
                 )
+        return losses
+
+    def step(self, clean: Any, skewed: Any, labels: Any) -> dict[str, Tensor]:
+        "Train every network on one batch. Returns each one's loss, by names such as `clean-all` and `skewed-0+1`."
+        traits = self._traits or self._adopt(try_out(list(self._families["clean"].anchor), clean, self.device))
+        batch = laid_out(clean, traits.channels_last), laid_out(skewed, traits.channels_last), labels
+        jobs, share = partial(self._jobs, traits), self.schedule(self.steps) if self.schedule else 1
+        ordinary = partial(self._run, jobs(batch, share))
+        losses = self._recorder.step(jobs, batch, share, ordinary) if self._recorder else ordinary()
         self.steps += 1
         return {network_name(a, shared): loss for a, each in zip(OTHER, losses) for shared, loss in each.items()}
 
@@ -247,7 +259,7 @@ class PairedTrainer:
         ours, theirs = ({n: set(v["weights"]) for n, v in s["networks"].items()} for s in (self.state_dict(), state))
         if ours != theirs:
             raise InputError("The state was saved with other blocks or other sets. Make the trainer as it was then.")
-        self.steps, self.seed = state["steps"], state["seed"]
+        self.steps, self.seed, self._traits = state["steps"], state["seed"], None
         if state["traits"]:
             self._adopt(Traits(**state["traits"]))
         for anchor, family in self._families.items():
