@@ -66,6 +66,12 @@ def test_a_network_that_reads_a_value_takes_ordinary_steps(exact):
     same(fast.network("clean", (1,)), trained(ReferenceTrainer, blocks, "clean", (1,), **options).intervened, 1e-4)
 
 
+def test_nothing_is_recorded_when_memory_is_short(monkeypatch):
+    monkeypatch.setattr("shortcutloc.training.graphs.free_memory", lambda device: 0)
+    fast = trained(sl.PairedTrainer, network(0).float().cuda(), SETS, data=on_gpu(torch.float32))
+    assert fast._recorder.cramped and not fast._recorder.recording
+
+
 def test_a_loss_that_draws_on_the_device_is_refused():
     def loss(output, labels):
         return F.cross_entropy(F.dropout(output), labels)

@@ -88,7 +88,7 @@ def test_references_come_from_the_images_marked_shortcut_free(brief):
 
 
 def test_every_method_trains_and_differs_from_erm(brief):
-    result = sl.mitigate(methods="all", classes="3,8", frequency=0.7, **QUICK)
+    result = sl.mitigate(methods="all", classes="3,8", frequency=0.7, **QUICK | {"epochs": 2})
     assert set(result.ranking["method"]) == {*METHODS, "no shortcut"} and result.ranking["score"].notna().all()
     heads = {row["method"]: sl.load_network(row["run_id"])[5].weight for _, row in result.runs.iterrows()}
     assert {name for name, head in heads.items() if torch.equal(head, heads["erm"])} <= {"erm", "silverlining"}
@@ -111,7 +111,7 @@ def test_natural_data_with_another_test_set_and_a_method_of_ones_own(tmp_path, s
     assert result.settings["score"] == "worst_group_accuracy" and result.settings["train_images"] == 20
     assert set(result.ranking["method"]) == {"erm", "Halved", "groupdro"} and "gap_closed" not in result.ranking
     assert {run.data.params["method"] for run in mlflow_runs(store)[1]} == {"erm", "Halved", "groupdro"}
-    sl.preview("home.csv", attribute="scanner").save("preview")
+    sl.preview("home.csv", attribute="scanner", skew="none").save("preview")
     assert "'=A" in (tmp_path / "preview/groups.csv").read_text()
     assert "<b>" not in (tmp_path / "preview/report.html").read_text()
 

@@ -59,7 +59,7 @@ def plot_cleaning(
         axis.set_axis_off()
         if values is not None:
             axis.imshow(
-                values,
+                values.numpy(),
                 cmap="cividis",
                 vmin=-9 if "Spectrum" in title else 0,
                 vmax=0 if "Spectrum" in title else max(1e-6, float(values.max())),
@@ -67,7 +67,7 @@ def plot_cleaning(
     for axis, (when, pixels) in zip(axes[6:], (("before", before), ("after", after))):
         unmasked = pixels.mean(1)[:, ~cover(cleaner.mask[None], size)[0, 0]]
         for label, name in enumerate(classes[:10]):
-            counts, edges = np.histogram(unmasked[labels == label], 32, (0, 1))
+            counts, edges = np.histogram(unmasked.numpy()[labels == label], 32, (0, 1))
             axis.stairs(
                 counts / max(1, counts.sum()),
                 edges,

@@ -121,7 +121,7 @@ def write_streams(data: Data, cleaner: Cleaner, folder: Path, seed: int) -> int:
                         / 255
                     )
                 pixels = cleaner.apply(pixels, one.labels, derive_seed(seed, index)) if split == "train" else pixels
-                target = folder / split / folder_name(data.classes[one.labels[0]]) / f"{index:07d}.png"
+                target = folder / split / folder_name(data.classes[one.labels[0]]) / f"{split}-{index:07d}.png"
                 target.parent.mkdir(parents=True, exist_ok=True)
                 to_picture(pixels[0]).save(target)
                 bar.update()

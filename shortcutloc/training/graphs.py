@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .hardware import free_memory
+
 # %% auto #0
-__all__ = ['LARGEST', 'Losses', 'MakeJobs', 'repeatable', 'Recording', 'Recorder']
+__all__ = ['Losses', 'MakeJobs', 'repeatable', 'Recording', 'Recorder']
 
 # %% ../../nbs/api/training/graphs.ipynb #3cfcc521
-LARGEST = 2**23  # values in a batch; above it the GPU is busy anyway, and recordings would only take memory
-
-
 def repeatable(network: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
     "Whether every step of this network launches the same kernels."
     known = ("torch.nn.", "torchvision.", "timm.", "shortcutloc.")
@@ -91,16 +90,16 @@ class Recording:
 # %% ../../nbs/api/training/graphs.ipynb #016b41a1
 class Recorder:
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self.optimizers, self.seen, self.waited = optimizers, 0, False
+        self.optimizers, self.seen, self.waited, self.cramped = optimizers, 0, False, False
         self.form: list[Any] = []
         self.recording: Recording | None = None
 
     def _counts(self, batch: Sequence[Any]) -> bool:
-        if not all(isinstance(x, Tensor) and x.is_cuda and not x.requires_grad and x.numel() <= LARGEST for x in batch):
+        if not all(isinstance(x, Tensor) and x.is_cuda and not x.requires_grad for x in batch):
             return False
         form = [(x.shape, x.dtype) for x in batch]
         self.form = self.form or form
-        return form == self.form and not self.waited and not torch.is_autocast_enabled("cuda")
+        return form == self.form and not (self.waited or self.cramped) and not torch.is_autocast_enabled("cuda")
 
     def step(
         self, jobs: MakeJobs, batch: Sequence[Any], share: float, ordinary: Callable[[], list[Losses]]
@@ -111,9 +110,11 @@ class Recorder:
         if self.seen == 1:
             return ordinary()
         if self.seen == 2:
+            torch.cuda.empty_cache()
             with _waits() as waits:
                 losses = ordinary()
-            self.waited = bool(waits)
+            working = torch.cuda.memory_reserved(batch[0].device) - torch.cuda.memory_allocated(batch[0].device)
+            self.waited, self.cramped = bool(waits), free_memory(batch[0].device) < 3 * working
             return losses
         with torch.cuda.device(batch[0].device):
             self.recording = self.recording or Recording(jobs, batch, self.optimizers)
