@@ -180,7 +180,7 @@ def _take_over(task: PairedTask, source: Run, run: Run) -> Curves:
     for name, saved in state["networks"].items():
         link(source.network(name) / "weights.safetensors", run.network(name) / "weights.safetensors")
         saved |= {"weights": load_file(run.network(name) / "weights.safetensors"), "optimizer": None}
-        points = pd.read_csv(source.network(name) / "loss.csv", float_precision="round_trip")
+        points = pd.read_csv(source.network(name) / "loss.csv")
         curves[name] = list(zip(points["step"], points["loss"]))
     traits = try_out(list(task.trainer.network("clean")), task.batches[0].inputs[0], task.trainer.device)
     task.trainer.load_state_dict(state | {"traits": asdict(traits)})  # the layout that training would have chosen

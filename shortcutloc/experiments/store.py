@@ -136,7 +136,7 @@ class Run:
         return self.folder / "checkpoints" / f"{name}.safetensors"
 
     def table(self, name: str) -> pd.DataFrame:
-        return pd.read_csv(self.folder / f"{name}.csv", dtype={"shared": str}, float_precision="round_trip")
+        return pd.read_csv(self.folder / f"{name}.csv", dtype={"shared": str})
 
     def network(self, name: str) -> Path:
         return self.folder / "networks" / name

@@ -1,0 +1,118 @@
+"""Files of every released format version keep opening.
+
+Each archive in `formats/` was written by the release that introduced its version, and is never written again.
+A release with a new version adds one: `python tests/test_formats.py tests/formats/2`.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import mlflow_runs
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import shortcutloc as sl
+from shortcutloc.experiments.store import Store
+from shortcutloc.experiments.tracking import Tracker
+from shortcutloc.training.checkpoints import load_state, save_state
+
+STUDY = """format = 1
+seeds = 1
+store = "store"
+[settings]
+data = "images.npz"
+skew = "brightness"
+model = "tiny.py:tiny"
+epochs = 6
+lr = 0.05
+track = false
+[[grid]]
+sets = "paper"
+[[grid]]
+command = "mitigate"
+method = "sd"
+[[grid]]
+command = "intervene"
+interventions = "lr-up"
+"""
+TINY = """from torch import nn
+def tiny(num_classes):
+    features = nn.Sequential(nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten())
+    return nn.Sequential(features, nn.Linear(72, num_classes))
+"""
+
+
+def trainer():
+    blocks = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    return sl.PairedTrainer(blocks, [(1,)], lambda weights: torch.optim.AdamW(weights, 0.1))
+
+
+def step(paired):
+    paired.step(torch.arange(12.0).view(4, 3).sin(), torch.arange(12.0).view(4, 3).cos(), torch.arange(4) % 2)
+    return paired.network("clean", (1,))[2].weight.detach()
+
+
+def write_archive(name):
+    folder, labels = Path(tempfile.mkdtemp()), np.arange(200) % 2
+    images = np.random.default_rng(0).integers(60, 160, (200, 8, 8), np.uint8)
+    images[:, 3, 3] += 90 * labels.astype(np.uint8)
+    np.savez_compressed(folder / "images.npz", images=images, labels=labels)
+    (folder / "study.toml").write_text(STUDY)
+    (folder / "tiny.py").write_text(TINY)
+    assert sl.study(folder / "study.toml").failures.empty
+    sl.report(folder / "study.toml").errors.to_csv(folder / "errors.csv", index=False)
+    cleaner = sl.clean((images[:50], labels[:50]), folder / "cleaned", corrections="both").cleaner
+    step(paired := trainer())
+    save_state(folder / "checkpoint.safetensors", paired.state_dict())
+    pixels = torch.rand(2, 3, 8, 8)
+    expected = {"stepped": step(paired), "pixels": pixels, "cleaned": cleaner.apply(pixels).contiguous()}
+    save_file(expected, folder / "expected.safetensors")
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)
+    shutil.make_archive(name, "xztar", folder, owner="root", group="root")
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("formats/*.tar.xz")), ids=lambda path: path.name)
+def old(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path / "old", filter="data")
+    return tmp_path / "old"
+
+
+def test_a_study_and_its_store_give_their_report_and_their_networks(old, store):
+    built = sl.report(old / "study.toml")
+    assert "3 of 3 have finished" in repr(built) and {"methods_1", "mitigation"} <= built.tables.keys()
+    assert np.allclose(built.errors["clean_error"], pd.read_csv(old / "errors.csv")["clean_error"])
+    shutil.copytree(old / "store", store, dirs_exist_ok=True)
+    Tracker(Store.at(store)).catch_up()
+    networks = [run for run in mlflow_runs(store)[1] if {"clean_error", "clean_auc"} & run.data.metrics.keys()]
+    assert len(networks) == 11
+    for run in networks:  # loading checks each against its logged outputs
+        assert len(sl.load_network(run.info.run_id, store, f"{old / 'tiny.py'}:tiny")) == 2
+
+
+def test_a_checkpoint_goes_on_as_it_did(old):
+    (paired := trainer()).load_state_dict(load_state(old / "checkpoint.safetensors"))
+    torch.testing.assert_close(step(paired), load_file(old / "expected.safetensors")["stepped"], rtol=0, atol=1e-4)
+
+
+def test_a_cleaned_data_set_and_its_cleaner(old):
+    expected, cleaner = load_file(old / "expected.safetensors"), sl.Cleaner.load(old / "cleaned/cleaner.safetensors")
+    torch.testing.assert_close(cleaner.apply(expected["pixels"]), expected["cleaned"])
+    assert len(sl.load_data(old / "cleaned").train) == 40
+
+
+def test_a_newer_format_is_refused(old):
+    path = next(old.glob("store/runs/*/run.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 1000}))
+    with pytest.raises(sl.InputError, match="newer"):
+        sl.report(store=old / "store")
+
+
+if __name__ == "__main__":
+    write_archive(sys.argv[1])
