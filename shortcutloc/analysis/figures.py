@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from .contributions import ANCHORS, MEASURES
 
 # %% auto #0
-__all__ = ['COLOURS', 'VIEW_TITLES', 'Plot', 'png', 'plain', 'panels', 'draw_shares', 'draw_errors', 'add_key',
+__all__ = ['COLOURS', 'PALETTE', 'VIEW_TITLES', 'Plot', 'png', 'plain', 'panels', 'draw_shares', 'draw_errors', 'add_key',
            'plot_localization', 'plot_interactions', 'plot_timeline', 'plot_rows']
 
 # %% ../../nbs/api/analysis/figures.ipynb #aabd2c1b
@@ -30,6 +30,7 @@ COLOURS = {
     "encoding": "#009E73",
     "forgetting": "#CC79A7",
 }
+PALETTE = ["#000000", "#E69F00", "#56B4E9", "#009E73", "#CC79A7"]  # for classes and levels; safe for the colour-blind
 VIEW_TITLES = {"prefix": "Prefix view", "single": "Single blocks", "shapley": "Shapley view"}
 
 
@@ -134,7 +135,7 @@ def plot_interactions(table: pd.DataFrame) -> Figure:
                     va="center",
                     color="white" if abs(value) > 0.6 * top else "black",
                 )
-        image = axis.imshow(matrix, cmap="PuOr_r", vmin=-top, vmax=top)
+        image = axis.imshow(matrix, cmap="PuOr_r", vmin=-top, vmax=top, aspect="auto")
         axis.set(
             title=f"Interactions in {measure}", xticks=range(count), yticks=range(count), xlabel="Block", ylabel="Block"
         )

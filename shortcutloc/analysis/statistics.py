@@ -15,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .contributions import MEASURES, summarize
-from .figures import draw_shares, panels, plain
+from .figures import PALETTE, draw_shares, panels, plain
 
 # %% auto #0
 __all__ = ['TERMS', 'TooFew', 'single_block_tests', 'variance_explained', 'regression', 'error_path', 'plot_average',
@@ -103,12 +103,11 @@ def plot_average(shares: pd.DataFrame) -> Figure:
 
 def plot_groups(shares: pd.DataFrame, factors: Sequence[str]) -> Figure:
     figure, axes = panels(2, len(factors), max(6, 3.1 * len(factors)), 5.6, sharex=True, sharey="row")
-    palette = ["#000000", "#E69F00", "#56B4E9", "#009E73", "#CC79A7"]
     for axis, (measure, factor) in zip(axes, itertools.product(MEASURES, factors)):
         for index, (level, part) in enumerate(shares.groupby(factor)):
             means = 100 * part.groupby("block")[measure].mean()
             axis.plot(
-                means.index, means, marker="osv^D<"[index % 6], color=palette[index % 5], label=" " + plain(level)
+                means.index, means, marker="osv^D<"[index % 6], color=PALETTE[index % 5], label=" " + plain(level)
             )
         axis.set(xticks=sorted(set(shares["block"])), title=f"{measure.capitalize()} by {factor}")
         axis.legend(frameon=False, fontsize=8)

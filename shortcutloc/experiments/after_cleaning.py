@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..analysis.bootstrap import Estimates
-from ..analysis.contributions import METRICS
+from ..analysis.contributions import METRICS, percent
 from ..analysis.figures import add_key, draw_errors, draw_shares, panels, plain
 from ..common import choose, digest
 from ..data.pairs import Images
@@ -125,28 +125,16 @@ def localize_cleaned(
     for name, result in (("skewed, cleaned", after), ("clean, cleaned", price)):
         anchors[name] = anchor_errors(result.errors, METRICS[metric])["skewed"]
 
-    def rise(name: str, result: Localization) -> str:
-        points, (low, high) = anchors[name] - anchors["clean"], result._found.gap_interval
+    def rise(result: Localization) -> str:
+        own = anchor_errors(result.errors, METRICS[metric])  # on a GPU, its clean anchor need not repeat the first
+        points, (low, high) = own["skewed"] - own["clean"], result._found.gap_interval
         found = before.errors.groupby("seed")["shortcut_found"].all()
-        share = (
-            f", or {(points / (anchors['skewed'] - anchors['clean']))[found].mean():.0%} of the original gap"
-            if found.any()
-            else ""
-        )
-        return f"{100 * points.mean():.1f} points (95% interval {100 * low:.1f} to {100 * high:.1f}){share}"
+        shares = (points / (anchors["skewed"] - anchors["clean"]))[found]
+        share = f" Seed by seed, that is {percent(shares.mean(), shares.sem())} of the original gap." * any(found)
+        return f"{100 * points.mean():.1f} points (95% interval {100 * low:.1f} to {100 * high:.1f}).{share}"
 
-    lead = {
-        "Before": before.verdict,
-        "Cleaning": describe(findings) or repr(cleaner),
-        "After": f"The gap is {rise('skewed, cleaned', after)}.",
-    }
-    lead["Price"] = f"Cleaning data that has no shortcut changes the error by {rise('clean, cleaned', price)}."
-    return CleanedLocalization(
-        before,
-        anchors,
-        after.contributions,
-        after.summary,
-        after.errors,
-        lead,
-        list(dict.fromkeys(warned + before.warnings + after.warnings)),
-    )
+    lead = {"Before": before.verdict, "Cleaning": describe(findings) or repr(cleaner)}
+    lead["After"] = f"The gap is {rise(after)}"
+    lead["Price"] = f"Cleaning data that has no shortcut changes the error by {rise(price)}"
+    warned += before.warnings + [f"After cleaning: {text}" for text in after.warnings if text not in before.warnings]
+    return CleanedLocalization(before, anchors, after.contributions, after.summary, after.errors, lead, warned)

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import platform
 import tempfile
 import time
@@ -118,15 +117,17 @@ def time_case(
                 warm_up = min(timed(steps[name], device) for _ in range(4 if device.type == "cuda" else 1))
             row[f"{name}_gb"] = (memory.peak - memory.start) / 1e9
             bar.update()
-        repeats, times = max(1, round(1 / warm_up)), defaultdict(list)
-        for _, name in itertools.product(range(rounds), steps):
-            times[name].append(timed(steps[name], device, repeats))
-            bar.update()
+        repeats, times, rates = max(1, round(1 / warm_up)), defaultdict(list), []
+        for _ in range(rounds):
+            rates.append(matmul_rate(device, precision))
+            for name, step in steps.items():
+                times[name].append(timed(step, device, repeats))
+                bar.update()
     row |= {"step_seconds": np.median(times["trainer"]), "gflop": step_flops(blocks, case) / 1e9}
     for name in list(makers)[1:]:
         ratios = np.divide(times[name], times["trainer"])
         row |= {f"vs_{name}": np.median(ratios), f"vs_{name}_low": ratios.min(), f"vs_{name}_high": ratios.max()}
-    return row | {"share_of_matmul": 1e9 * row["gflop"] / row["step_seconds"] / matmul_rate(device, precision)}
+    return row | {"share_of_matmul": 1e9 * row["gflop"] / row["step_seconds"] / max(rates)}
 
 # %% ../../nbs/api/experiments/bench.ipynb #af0f407f
 def time_run(data: Any, model: str, options: Mapping[str, Any]) -> dict[str, float]:

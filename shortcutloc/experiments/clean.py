@@ -16,7 +16,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from ..analysis.figures import panels, plain, plot_rows
+from ..analysis.figures import PALETTE, panels, plain, plot_rows
 from ..common import warn, whole, write_json
 from ..data.pairs import Data
 from .cleaned_files import check_output, keeps_layout, new_folder, write_files, write_streams
@@ -73,7 +73,7 @@ def plot_cleaning(
                 edges,
                 label=" " + plain(name),
                 linestyle=["-", "--"][label % 2],
-                color=f"C{(label + 2) % 10}",
+                color=PALETTE[label % 5],
             )
         axis.set(xlabel="Pixel intensity outside the mask", yticks=[])
         axis.set_title(f"Classes {when}", fontsize=10)

@@ -275,7 +275,8 @@ def serve(store: str | Path | None, port: int) -> None:
         if test.connect_ex(("127.0.0.1", port)) == 0:
             raise InputError(f"Port {port} is in use. Choose another with --port.")
     Tracker(found).catch_up()
-    say(f"Open http://127.0.0.1:{port}/#/experiments/{connect(found)[1]}/runs in a moment. Ctrl-C stops the server.")
+    page = f"experiments/{connect(found)[1]}/runs?workflowType=machine_learning"
+    say(f"Open http://127.0.0.1:{port}/#/{page} in a moment. Ctrl-C stops the server.")
     options = ["--backend-store-uri", found.uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     server = psutil.Popen(
         [sys.executable, "-m", "mlflow", "ui", *options],

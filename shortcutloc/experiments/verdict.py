@@ -73,14 +73,14 @@ def how_large(found: Estimates, metric: str) -> str:
 def how_sure(found: Estimates) -> str:
     rows = main_view(found.summary)
     margin = max((rows[f"{m}_high"] - rows[f"{m}_low"]).max() for m in MEASURES) / 2
-    text = f"Another test sample could move a share by up to {100 * margin:.0f} points (95% interval)."
+    text = f"Another test sample could move a share by up to {100 * margin:.1f} points (95% interval)."
     largest = 100 * rows.select_dtypes("number").max()
     if pd.notna(largest.get("encoding_order_se")):
-        text += f" Sampling orders adds a standard error of up to {largest.filter(like='order_se').max():.0f}."
+        text += f" Sampling orders adds a standard error of up to {largest.filter(like='order_se').max():.1f}."
     if (seeds := rows["encoding_seeds"].max()) < 2:
         return f"{text} With one seed, the noise of training is not measured, and it may be larger."
     worst = largest[["encoding_se", "forgetting_se"]].max()
-    return f"{text} Over {seeds} seeds, the largest standard error is {worst:.0f} points."
+    return f"{text} Over {seeds} seeds, the largest standard error is {worst:.1f} points."
 
 # %% ../../nbs/api/experiments/verdict.ipynb #3e62fc1e
 def cautions(errors: pd.DataFrame, labels: np.ndarray, metric: str) -> list[str]:

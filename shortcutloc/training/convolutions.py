@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # %% auto #0
-__all__ = ['TILES', 'WideConv2d']
+__all__ = ['TILES', 'WIDE', 'WideConv2d']
 
 # %% ../../nbs/api/training/convolutions.ipynb #f173d340
 @lru_cache
@@ -57,6 +57,7 @@ class _ByTaps(torch.autograd.Function):
 
 # %% ../../nbs/api/training/convolutions.ipynb #e56c941b
 TILES = 512  # how many are transformed at a time
+WIDE = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 128  # the channels from which it pays
 
 
 @lru_cache
@@ -141,7 +142,7 @@ class WideConv2d(nn.Conv2d):
             return super().forward(x)
         area, images, weight = x.shape[2] * x.shape[3], x.permute(0, 2, 3, 1), self.weight.permute(0, 2, 3, 1)
         usual = (self.kernel_size, self.stride, self.padding) == ((3, 3), (1, 1), (1, 1))
-        if usual and self.in_channels >= 256 and area >= 16 and len(x) * area >= 1024:  # else the transforms cost more
+        if usual and self.in_channels >= WIDE and area >= 16 and len(x) * area >= 1024:  # else the transforms cost more
             y = _ByTiles.apply(images, weight)
         elif area <= 16:
             y = _ByTaps.apply(images, weight, self.stride, self.padding)

@@ -6,8 +6,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -145,6 +148,9 @@ class PeakMemory:
             self.peak = max(self.peak, psutil.Process().memory_info().rss)
 
     def __enter__(self) -> PeakMemory:
+        gc.collect()
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)  # memory that was freed but kept would hide the block's own
         if self.cuda:
             torch.cuda.init()
             torch.cuda.empty_cache()
