@@ -59,7 +59,9 @@ def test_signals_and_kill_9_at_random_moments(store, undisturbed):
     rng = random.Random(0)
     for sent in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
         began, environment = time.time(), os.environ | {"SHORTCUTLOC_CHECKPOINT_SECONDS": "0"}
-        process = subprocess.Popen(command("localize", "--store", store, *flags(OPTIONS)), env=environment, preexec_fn=hear_ctrl_c)
+        process = subprocess.Popen(
+            command("localize", "--store", store, *flags(OPTIONS)), env=environment, preexec_fn=hear_ctrl_c
+        )
         wait_until(lambda began=began: any(file.stat().st_mtime > began for file in checkpoint_files(store)))
         time.sleep(rng.uniform(0, 0.4))
         process.send_signal(sent)
