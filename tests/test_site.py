@@ -65,6 +65,7 @@ def test_the_site_in_a_browser(page):
     port = free_port()
     with serving([sys.executable, "-m", "http.server", str(port), "--bind", "127.0.0.1", "--directory", SITE], port):
         page.goto(f"http://127.0.0.1:{port}/")
+        expect(page.get_by_text("make demo").first).to_be_visible()
         assert pictures_load(page)
         page.locator("#quarto-sidebar").get_by_role("link", name="Tutorial").click()
         expect(page.get_by_text("encoded mostly in").first).to_be_visible()
