@@ -7,8 +7,18 @@ format:
     toc: true
     format-links: false
     html-math-method: plain
+    code-overflow: wrap
+    tbl-colwidths: false
+    fontsize: 15px
+    grid:
+      body-width: 1050px
+      margin-width: 200px
     include-in-header:
-      text: "<style>.cell-output img {max-width: 100%} .cell-output {overflow-x: auto}</style>"
+      text: |
+        <style>
+        .cell-output img {max-width: 100%} .cell-output {overflow-x: auto}
+        .cell-output pre code, pre > code.sourceCode {white-space: pre-wrap}
+        </style>
 
 website:
   navbar:

@@ -45,7 +45,7 @@ def with_stream(setup: Setup, stream: Images, cleaner: Cleaner, name: str) -> Se
     )
     return changed
 
-
+# %% ../../nbs/api/experiments/after_cleaning.ipynb #7941e257
 @dataclass(frozen=True, repr=False)
 class CleanedLocalization(Result):
     "The result of `localize_cleaned`."
@@ -92,7 +92,7 @@ class CleanedLocalization(Result):
         }
         return self.before._files() | after | {"before_after.png": self.plot()}
 
-
+# %% ../../nbs/api/experiments/after_cleaning.ipynb #47baa043
 def localize_cleaned(
     data: Any,
     model: Any = "small-cnn",

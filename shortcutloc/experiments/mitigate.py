@@ -118,7 +118,7 @@ class Mitigation(Result):
     def _files(self) -> dict[str, Any]:
         return {"runs.csv": self.runs, "ranking.csv": self.ranking, "mitigation.png": self.plot()}
 
-
+# %% ../../nbs/api/experiments/mitigate.ipynb #b9c83796
 def ranked_by(paired: bool, attributes: bool) -> str:
     return "worst_group_accuracy" if attributes and not paired else "lowest_auc"
 

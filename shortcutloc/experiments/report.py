@@ -232,7 +232,7 @@ class Report(Result):
             files |= {f"{name}.csv": table, f"{name}.tex": latex(table)}
         return files | {"errors.csv": self.errors, "contributions.csv": self.contributions}
 
-
+# %% ../../nbs/api/experiments/report.ipynb #b9819bd7
 def report(
     file: str | Path | None = None,  # A study file; by default, every run in the store
     *,

@@ -42,7 +42,7 @@ def read_marker(store: Store, job: StudyJob) -> dict[str, Any]:
     check_format(marker.get("format"), 1, path)
     return marker
 
-
+# %% ../../nbs/api/experiments/study_jobs.ipynb #b5a19c2d
 @dataclass
 class Worker:
     store: Store

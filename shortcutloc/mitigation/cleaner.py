@@ -36,7 +36,7 @@ def fill_with_mean(pixels: Tensor, mask: Tensor) -> Tensor:
     mean = (pixels * ~mask).sum((2, 3), keepdim=True) / (~mask).sum().clamp(min=1)
     return torch.where(mask, mean, pixels)
 
-
+# %% ../../nbs/api/mitigation/cleaner.ipynb #fa958a0a
 @dataclass(frozen=True, eq=False, repr=False)
 class Cleaner:
     "A fitted SilverLining correction. Get one from `clean`, or with `Cleaner.load`."
