@@ -69,6 +69,7 @@ def test_groups_stay_on_one_side_and_are_the_bootstraps_units(table):
         (lambda t: t.replace("img/3.png", "img/lost.png"), "missing: .*lost.png"),
         (lambda t: t.assign(finding=t["finding"].mask(t.index == 5, "")), "empty label: .*5.png"),
         (lambda t: t.assign(finding=t["finding"].mask(t.index == 0, "na")), "differ only in letter case"),
+        (lambda t: t.assign(site=t["site"].replace({"A": "\u00e9", "B": "e\u0301"})), "how an accent is stored"),
         (lambda t: t.assign(split=np.where(t.index == 1, "test", "train")), "test split has no pictures of class NA"),
         (lambda t: t.assign(site=t["site"].mask(t["finding"] == "NA", "A")), "no pictures of class NA with B"),
         (lambda t: pd.concat([t.assign(split="train"), t[:2].assign(split="test")]), "both training .*0.png"),

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/data/splitting.ipynb #2b01eed8
 from __future__ import annotations
 
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,9 +33,12 @@ def check_listing(listing: Listing) -> None:
             raise InputError(f"These pictures have an empty {role}: {some(empty)}. Fill it in or remove them.")
         spellings = defaultdict(list)
         for value in in_order(table[role]):
-            spellings[value.casefold()].append(value)
+            spellings[" ".join(unicodedata.normalize("NFC", value).casefold().split())].append(value)
         if mixed := [" and ".join(values) for values in spellings.values() if len(values) > 1]:
-            raise InputError(f"These {role}s differ only in letter case: {some(mixed)}. Spell each one way.")
+            raise InputError(
+                f"These {role}s differ only in letter case, spaces or how an accent is stored: {some(mixed)}. "
+                "Spell each one way."
+            )
     if table["label"].nunique() < 2:
         raise InputError(f"A classifier needs two classes or more; the data has only: {some(set(table['label']))}.")
     if listing.pictures.paths:

@@ -52,7 +52,8 @@ BODY = """<div class="shortcutloc"><style>
 {% if section.text %}<p>{{ section.text }}</p>{% endif %}
 {% if section.table is not none %}<div class="wide"><table>
 <tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
-{% for row in section.table.astype("object").values %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% for row in section.table.astype("object").values %}<tr>{% for cell in row -%}
+<td{% if cell|string|length < 20 %} nowrap{% endif %}>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endif %}
 {% if section.figure %}<img alt="Figure" src="data:image/png;base64,{{ encode(section.figure) }}">{% endif %}
 {% endfor %}</div>"""

@@ -155,7 +155,8 @@ def regression_tables(found: Gathered) -> Iterator[Table]:
     rows = pd.concat([mitigation_table(runs).assign(setting=name) for name, runs in parts])
     wide = rows.pivot(index=["setting", "intervention"], columns="block", values="mitigation").map(percent)
     wide = wide.rename(columns="Block {}".format).rename(index=found.settings["label"].to_dict(), level=0)
-    yield "mitigation", "Share of the gap that each intervention removes (equation 6)", "", wide.reset_index()
+    wide = wide.rename_axis(["Setting", "Intervention"]).reset_index()
+    yield "mitigation", "Share of the gap that each intervention removes (equation 6)", "", wide
     columns, reasons = {"Term": [*TERMS, "F", "R²", "N", "p of F"]}, []
     for name, part in rows.merge(prefix_means(found)).groupby("intervention", sort=False):
         try:
@@ -163,6 +164,8 @@ def regression_tables(found: Gathered) -> Iterator[Table]:
         except TooFew as reason:
             reasons.append(f"{name}: {reason}.")
             continue
+        if fitted["n"] < 50:
+            reasons.append(f"{name}: with {fitted['n']} rows, these errors and the F-test are overconfident.")
         terms = [f"{value:.2f} ({se:.2f})" for value, se in zip(fitted["coefficients"], fitted["se"])]
         columns[name] = [*terms, f"{fitted['f']:.2f}", f"{fitted['r2']:.2f}", str(fitted["n"]), f"{fitted['p']:.2g}"]
         if _in_paper(found, part["setting"]):
