@@ -7,7 +7,7 @@ READY := .venv/.installed
 demo: $(READY)
 	$(BIN)/shortcutloc localize
 
-# pytest comes last, so that its count ends the output.
+# pytest comes last, so that its count ends the output. Its two workers share cores, so idle threads must not spin.
 test: $(READY)
 	@before=$$(mktemp -d) && cp -R shortcutloc "$$before" && $(BIN)/nbdev-export \
 		&& diff -r -x __pycache__ "$$before/shortcutloc" shortcutloc; status=$$?; rm -rf "$$before"; \
@@ -17,7 +17,7 @@ test: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	SHORTCUTLOC_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
 export: $(READY)
 	$(BIN)/ruff format
