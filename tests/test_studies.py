@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from helpers import ROOT, TINY, command, mlflow_runs, stored_weights, wait_until
 
 import shortcutloc as sl
 from shortcutloc.common import digest
+from shortcutloc.experiments.gathering import gather
+from shortcutloc.experiments.report import regression_tables
 from shortcutloc.experiments.store import Store
 from shortcutloc.experiments.study_files import read_study
 
@@ -128,6 +131,26 @@ def test_the_report_finds_a_planted_effect_and_stands_beside_the_paper():
     assert prefix.index[ours + 1] == "published" and prefix["Block 3"].iloc[ours + 1] == "45.6% (0.8)"
     assert "size 28 for 224" in built.tables["departures"]["Departures"][0]
     assert {"single_encoding.tex", "prefix_forgetting.csv", "figure3_pretrained_6_blocks_anchor.pdf"} <= names
+
+
+def test_the_reports_regression_finds_planted_coefficients_and_cautions_on_few_rows():
+    planted_store("mlruns", seeds=1)
+    found, rng = gather(Store.at("mlruns").runs()), np.random.default_rng(0)
+    shares = found.contributions.query("view == 'prefix'").reset_index(drop=True)
+    shares[["encoding", "forgetting"]] = rng.uniform(0, 1, (len(shares), 2))
+    removed = 0.5 * shares["encoding"] - 0.25 * shares["forgetting"] ** 2 + 0.1 + 0.3 * (shares["block"] == 5)
+    runs = shares[["setting", "seed", "block"]].assign(
+        clean_anchor=0.1, skewed_anchor=0.5, clean_error=0.5 - 0.4 * removed + rng.normal(0, 1e-5, len(shares))
+    )
+    runs = pd.concat([runs.assign(intervention="lr-up"), runs[:24].assign(intervention="freeze")])
+    planted = replace(found, contributions=shares, interventions=runs.sample(frac=1, random_state=0))
+    *_, (_, _, about, table) = regression_tables(planted)
+    table = table.set_index("Term")
+    for name, rows in (("lr-up", "384"), ("freeze", "24")):
+        coefficients = [float(cell.split()[0]) for cell in table[name][:7]]
+        assert coefficients == [0.5, 0, 0, 0, -0.25, 0.1, 0.3] and table.loc["N", name] == rows
+    assert table.loc["N", "lr-up, published"] == "108"
+    assert "freeze: with 24 rows" in about and "lr-up" not in about
 
 
 @pytest.mark.skipif("SHORTCUTLOC_TEST_SLURM" not in os.environ, reason="SHORTCUTLOC_TEST_SLURM is not set")
