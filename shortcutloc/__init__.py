@@ -9,10 +9,10 @@ __all__ = []
 import importlib
 from typing import Any
 
-# %% ../nbs/api/package.ipynb #496db32c
+# %% ../nbs/api/package.ipynb #ce63be4b
 _HOMES = {
-    "InputError": "common",
-    "ShortcutWarning": "common",
+    "InputError": "common.messages",
+    "ShortcutWarning": "common.messages",
     "load_data": "data.loading",
     "load_model": "networks.architectures",
     "split": "networks.cutting",
@@ -27,7 +27,7 @@ _HOMES = {
     "load_network": "experiments.runs",
     "intervene": "experiments.intervene",
     "mitigate": "experiments.mitigate",
-    "clean": "experiments.clean",
+    "clean": "commands.clean",
     "study": "experiments.study",
     "prepare": "experiments.study",
     "report": "experiments.report",

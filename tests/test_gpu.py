@@ -67,7 +67,7 @@ def test_a_network_that_reads_a_value_takes_ordinary_steps(exact):
 
 
 def test_nothing_is_recorded_when_memory_is_short(monkeypatch):
-    monkeypatch.setattr("shortcutloc.training.graphs.free_memory", lambda device: 0)
+    monkeypatch.setattr("shortcutloc.training.fast.graphs.free_memory", lambda device: 0)
     fast = trained(sl.PairedTrainer, network(0).float().cuda(), SETS, data=on_gpu(torch.float32))
     assert fast._recorder.cramped and not fast._recorder.recording
 

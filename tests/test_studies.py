@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, TINY, command, mlflow_runs, stored_weights, wait_until
 
 import shortcutloc as sl
-from shortcutloc.common import digest
+from shortcutloc.common.hashing import digest
 from shortcutloc.experiments.gathering import gather
 from shortcutloc.experiments.report import regression_tables
 from shortcutloc.experiments.store import Store
