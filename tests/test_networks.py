@@ -10,13 +10,18 @@ from safetensors.torch import save_model
 from torch import nn
 
 import shortcutloc as sl
-from shortcutloc.networks.architectures import PAPER_CUTS
+from shortcutloc.networks.architectures import NETWORKS
+from shortcutloc.options.training import MODEL_NAMES
 
 FAMILIES = {
     "resnet10t": 32, "efficientnet_b0": 32, "mobilenetv3_small_050": 32, "regnety_002": 32, "convnext_atto": 32,
     "densenet121": 32, "vit_tiny_patch16_224": 32, "swin_tiny_patch4_window7_224": 64, "poolformer_s12": 32,
     "resmlp_12_224": 32, "pvt_v2_b0": 32,
 }  # fmt: skip
+
+
+def test_the_help_lists_the_registered_networks():
+    assert list(NETWORKS) == MODEL_NAMES
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -51,7 +56,7 @@ def test_the_papers_cuts(name, shapes):
         assert isinstance(first, nn.Conv2d) and first.stride == (2, 2)
 
 
-@pytest.mark.parametrize("name", PAPER_CUTS)
+@pytest.mark.parametrize("name", MODEL_NAMES[1:])
 def test_the_papers_networks_train_through_localize(name):
     options = TINY | {"limit": 10, "test_limit": 10, "size": 32, "keep_weights": False, "optimizer": "sgd"}
     result = sl.localize("colored-mnist", name, sets=[(0, 1, 2, 3, 4)], track=False, **options)
