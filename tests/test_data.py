@@ -1,5 +1,6 @@
 """The user's data as it really comes."""
 
+import os
 import shutil
 import threading
 import warnings
@@ -15,8 +16,11 @@ from PIL import Image
 
 import shortcutloc as sl
 from shortcutloc.data import cache
+from shortcutloc.data.catalogue import DATA_SETS
 from shortcutloc.data.pictures import Pictures, file_pictures
 from shortcutloc.data.sampling import align, clean_counts, sample_pairs
+from shortcutloc.data.skews import SKEWS
+from shortcutloc.options.data import DATA_NAMES, SKEW_NAMES
 
 
 @pytest.fixture
@@ -73,7 +77,7 @@ def test_groups_stay_on_one_side_and_are_the_bootstraps_units(table):
         (lambda t: t.assign(split=np.where(t.index == 1, "test", "train")), "test split has no pictures of class NA"),
         (lambda t: t.assign(site=t["site"].mask(t["finding"] == "NA", "A")), "no pictures of class NA with B"),
         (lambda t: pd.concat([t.assign(split="train"), t[:2].assign(split="test")]), "both training .*0.png"),
-        (lambda t: t.drop(columns="site"), "Unknown column for --attribute 'site'"),
+        (lambda t: t.drop(columns="site"), "Unknown column for `attribute` 'site'"),
     ],
 )
 def test_faults_in_a_table_are_named(table, change, message):
@@ -234,7 +238,67 @@ def test_sampling_balances_any_table(cells):
 
 def test_several_classes_may_share_an_attribute():
     arrays = np.zeros((120, 8, 8)), list("abc") * 40, list("xy") * 60
-    with pytest.raises(sl.InputError, match="--alignment"):
+    with pytest.raises(sl.InputError, match="`alignment="):
         sl.load_data(arrays)
     skewed = sl.load_data(arrays, alignment="a=x, b=x, c=y").train.fully_skewed
     assert (skewed.attributes == (skewed.labels == 2)).all()
+
+
+def test_help_texts_list_the_registries():
+    sl.load_data(limit=20, test_limit=20)
+    assert sorted(DATA_NAMES) == sorted(DATA_SETS) and sorted(SKEW_NAMES) == sorted([*SKEWS, "sampling", "none"])
+
+
+def test_the_cache_sees_a_picture_replaced_by_one_of_the_same_size_and_date(tmp_path):
+    paths = [picture(tmp_path / "pets" / "ab"[i % 2] / f"{i}.bmp", (i, i, i)) for i in range(10)]
+    sl.load_data("pets")
+    before = paths[0].stat()
+    picture(paths[0], "white")
+    os.utime(paths[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert paths[0].stat().st_size == before.st_size and sl.load_data("pets").train.clean.source.pixels[0].min() == 255
+
+
+@pytest.mark.parametrize("damaged", ["pictures/*/values", "arrays/*.npy", "digits-1.npz"])
+def test_a_damaged_cache_file_is_made_again(tmp_path, damaged):
+    def load():
+        return sl.load_data("a.npz", skew="watermark", cache="kept")
+
+    np.savez("a.npz", images=np.random.default_rng(0).integers(0, 256, (20, 8, 8), np.uint8), labels=np.arange(20) % 2)
+    before = load().train.clean.pixels()
+    if not damaged.startswith("pictures"):
+        shutil.rmtree("kept/pictures")
+    assert (files := list((tmp_path / "kept").glob(damaged)))
+    for file in files:
+        whole = file.read_bytes()
+        file.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    assert torch.equal(load().train.clean.pixels(), before)
+
+
+def test_ready_made_pairs_as_another_test_set(tmp_path):
+    for name, start in (("pairs", 0), ("other", 100)):
+        for shade, version in enumerate(["clean", "skewed", "counter"][: 2 + (name == "other")]):
+            for index in range(10):
+                picture(tmp_path / name / version / "ab"[index % 2] / f"{index}.png", (start + shade,) * 3)
+    data = sl.load_data("pairs", test="other")
+    assert [(255 * images.pixels()).round().unique().tolist() for images in data.test_sets.values()] == [
+        [100],
+        [101],
+        [102],
+    ]
+    for options in ({"data": "pairs", "test": "other/clean"}, {"data": "pairs/clean", "test": "other"}):
+        with pytest.raises(sl.InputError, match="pairs in both or in neither"):
+            sl.load_data(**options)
+
+
+def test_rewritten_images_use_the_given_cache(tmp_path, monkeypatch):
+    images = sl.load_data(class_folders(tmp_path / "pets"), cache="kept").train.clean
+    monkeypatch.setenv("SHORTCUTLOC_CACHE", "unused")
+    assert images.rewritten(lambda chunk, _: 0 * chunk.pixels(), "").pixels().max() == 0
+    assert not (tmp_path / "unused").exists()
+
+
+def test_built_in_digits_are_told():
+    assert [sl.load_data(skew=s, limit=20, test_limit=20).built_in_digits for s in ("watermark", "colour")] == [
+        True,
+        False,
+    ]

@@ -10,9 +10,10 @@ from helpers import picture
 from PIL import Image
 
 import shortcutloc as sl
-from shortcutloc.data.loading import _plans
+from shortcutloc.data.plans import make_plans
 from shortcutloc.data.published import read_celeba, read_cub
 from shortcutloc.data.skews import parse_skews
+from shortcutloc.options.data import DataOptions
 
 PLACES = {"b/bamboo_forest": "lime", "f/forest/broadleaf": "lime", "o/ocean": "blue", "l/lake/natural": "blue"}
 
@@ -26,7 +27,7 @@ def many(first, paths):
 
 @pytest.mark.parametrize("name", ["waterbirds", "celeba", "cifar10", "pathmnist"])
 def test_missing_data_says_what_to_fetch(name):
-    with pytest.raises(sl.InputError, match=r"Download .* from https?://.*\((non-commercial|no licence|CC BY).*--root"):
+    with pytest.raises(sl.InputError, match=r"Download .* from https?://.*\((non-commercial|no licence|CC BY).*`root`"):
         sl.load_data(name)
 
 
@@ -92,7 +93,7 @@ def test_celebas_group_sizes_pair_as_in_the_paper(tmp_path):
     table[["Blond_Hair", "Male"]].to_csv("list_attr_celeba.csv", index_label="image_id")
     table[["partition"]][::-1].to_csv("list_eval_partition.csv", index_label="image_id")
     listing = read_celeba(tmp_path)
-    plans, names = _plans(listing.table, listing.classes, parse_skews("sampling"), None, "random", 0, notes := [])
+    plans, names = make_plans(listing.table, listing.classes, parse_skews("sampling"), DataOptions(), notes := [])
     men = (plans["train"]["clean_cue"] == names.index("Male")).groupby(plans["train"]["label"])
     assert men.size().tolist() == [75150, 25754] and men.mean().round(2).tolist() == [0.06, 0.06]
     assert "not Blond_Hair with Male" in notes[0]
@@ -126,3 +127,12 @@ def test_pneumoniamnist_localizes_a_marker(samples):
         samples / "pneumoniamnist-subset.npz", skew="marker", limit=1000, epochs=3, seeds=1, track=False
     )
     assert result.errors["gap_low"].min() > 0.1 and result.contributions["encoding"].sum() == pytest.approx(1)
+
+
+def test_a_damaged_cifar_archive_starts_no_download(tmp_path, monkeypatch):
+    attempts = []
+    monkeypatch.setattr("torchvision.datasets.utils._get_redirect_url", lambda *a, **k: attempts.append(a) or 1 / 0)
+    (tmp_path / "cifar-10-python.tar.gz").write_text("<html>")
+    with pytest.raises(sl.InputError, match="intact CIFAR-10"):
+        sl.load_data("cifar10", root=tmp_path)
+    assert not attempts
