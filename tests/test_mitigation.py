@@ -56,7 +56,7 @@ def test_clean_writes_the_same_layout_and_leaves_the_rest(scans, tmp_path, brief
             assert new.shape == old.shape and new.max() < 200
             assert name.endswith("jpg") or np.array_equal(new[16:], old[16:])
     assert {"cleaning.png", "images.png", "report.html"} <= {path.name for path in result.save("report")}
-    with pytest.raises(sl.InputError, match="--overwrite"):
+    with pytest.raises(sl.InputError, match="overwrite"):
         sl.clean(scans, out)
     for inside in (scans, scans / "sub", tmp_path):
         with pytest.raises(sl.InputError, match="inside one another"):
@@ -79,7 +79,7 @@ def test_references_come_from_the_images_marked_shortcut_free(brief):
     labels = np.arange(200) % 2
     arrays = np.full((200, 16, 16), 0.4) + 0.02 * labels[:, None, None], labels
     options = {"skew": "brightness", "clean_cue": "none", "frequency": 0.8, "corrections": "spectral", "beta": 1}
-    with pytest.raises(sl.InputError, match="--shortcut-free"):
+    with pytest.raises(sl.InputError, match="shortcut_free"):
         sl.clean(arrays, reference="same", **options)
     for reference, means in (("same", [0.4, 0.42]), ("other", [0.42, 0.4])):
         cleaner = sl.clean(arrays, reference, shortcut_free="unskewed", reference=reference, **options).cleaner
