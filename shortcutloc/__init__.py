@@ -9,11 +9,11 @@ __all__ = []
 import importlib
 from typing import Any
 
-# %% ../nbs/api/package.ipynb #ce63be4b
+# %% ../nbs/api/package.ipynb #af36b741
 _HOMES = {
     "InputError": "common.messages",
     "ShortcutWarning": "common.messages",
-    "load_data": "data.loading",
+    "load_data": "commands.load_data",
     "load_model": "networks.architectures",
     "split": "networks.cutting",
     "PairedTrainer": "training.paired",

@@ -246,7 +246,9 @@ def test_several_classes_may_share_an_attribute():
 
 def test_help_texts_list_the_registries():
     sl.load_data(limit=20, test_limit=20)
-    assert sorted(DATA_NAMES) == sorted(DATA_SETS) and sorted(SKEW_NAMES) == sorted([*SKEWS, "sampling", "none"])
+    assert sorted(DATA_NAMES) == sorted(DATA_SETS) and sorted(SKEW_NAMES) == sorted(
+        [*SKEWS, "found", "sampling", "none"]
+    )
 
 
 def test_the_cache_sees_a_picture_replaced_by_one_of_the_same_size_and_date(tmp_path):

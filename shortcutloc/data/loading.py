@@ -22,7 +22,7 @@ from PIL import Image
 from ..common.checks import choose
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, some
-from .cache import Source, decode
+from .cache import Source
 from .catalogue import Found, find_data, full_path
 from .geometry import View
 from .pairs import Data, Images, Painter, Pairs, association
@@ -108,11 +108,17 @@ def _find_masks(folder: Path | None, listing: Listing) -> list[Path] | None:
     wanted = [folder / os.path.relpath(path, listing.root) for path in listing.pictures.paths]
     return [masks.get(path.with_suffix(""), path.with_suffix(".png")) for path in wanted]
 
-# %% ../../nbs/api/data/loading.ipynb #a05e6ff2
+# %% ../../nbs/api/data/loading.ipynb #4ab1074b
 def _setting(
-    found: Found, attributes: list[str], used: pd.DataFrame, view: View, options: DataOptions, notes: list[str]
+    found: Found,
+    attributes: list[str],
+    plans: Mapping[str, pd.DataFrame],
+    view: View,
+    options: DataOptions,
+    notes: list[str],
 ) -> Setting:
     folder = full_path(options.backgrounds)
+    used = used_by(plans)
     return Setting(
         attributes,
         found.listing,
@@ -124,6 +130,7 @@ def _setting(
         _find_masks(full_path(options.masks) or found.masks, found.listing),
         found.backgrounds or ([pictures_under(folder / name) for name in attributes] if folder else None),
         notes,
+        plans,
     )
 
 # %% ../../nbs/api/data/loading.ipynb #ed49bab7
@@ -191,6 +198,9 @@ def _association_note(table: pd.DataFrame, train: Pairs, skew: str) -> str:
     imposed = "" if skew in ("none", "pairs") else f"; imposed by the skew: {imposed}"
     return f"Class-attribute association (Cramér's V, 0 to 1) found in the data: {found}{imposed}."
 
+# %% ../../nbs/api/data/loading.ipynb #72c91784
+import shortcutloc.data.transplants  # noqa: E402, F401 (it registers its skews)
+
 # %% ../../nbs/api/data/loading.ipynb #42965c4c
 def _choices(found: Found, options: DataOptions) -> list[SkewChoice]:
     table = found.listing.table
@@ -201,16 +211,16 @@ def _choices(found: Found, options: DataOptions) -> list[SkewChoice]:
         )
     return choices
 
-# %% ../../nbs/api/data/loading.ipynb #e09575f1
+# %% ../../nbs/api/data/loading.ipynb #0abb67a3
 def _decoded(found: Found, plans: Mapping[str, pd.DataFrame], setting: Setting) -> Source:
-    source = decode(found.listing.pictures, used_by(plans)["row"].to_numpy(), setting.shape, setting.cache)
+    source = setting.source
     if not found.preset:
         check_copies(source, plans["train"]["clean"].to_numpy(), plans["test"]["clean"].to_numpy())
     if source.white != 255:
         setting.notes.append(f"In the 16-bit or float pictures, {source.white} counts as white.")
     return source
 
-# %% ../../nbs/api/data/loading.ipynb #6ac81fd8
+# %% ../../nbs/api/data/loading.ipynb #ed3333c4
 def read_data(options: DataOptions) -> Data:
     "The data that `options` describe."
     notes: list[str] = []
@@ -220,7 +230,7 @@ def read_data(options: DataOptions) -> Data:
     choices = _choices(found, options)
     view = _view(found, choices, options)
     plans, attributes = make_plans(table, classes, choices, options, notes)
-    setting = _setting(found, attributes, used_by(plans), view, options, notes)
+    setting = _setting(found, attributes, plans, view, options, notes)
     skews = [kind(setting, **given) for _, kind, given in choices if kind]  # type: ignore[call-arg]
     source = _decoded(found, plans, setting)
 
