@@ -20,7 +20,10 @@ website:
       - section: Source
         contents:
           - api/package.ipynb
-          - api/common.ipynb
+          - section: common
+            contents: api/common/*.ipynb
+          - section: options
+            contents: api/options/*.ipynb
           - section: data
             contents: api/data/*.ipynb
           - section: networks
@@ -29,9 +32,23 @@ website:
             contents: api/analysis/*.ipynb
           - section: training
             contents: api/training/*.ipynb
+          - section: training/fast
+            contents: api/training/fast/*.ipynb
           - section: mitigation
             contents: api/mitigation/*.ipynb
-          - section: experiments
-            contents: api/experiments/*.ipynb
+          - section: audit
+            contents: api/audit/*.ipynb
+          - section: store
+            contents: api/store/*.ipynb
+          - section: store/mirror
+            contents: api/store/mirror/*.ipynb
+          - section: results
+            contents: api/results/*.ipynb
+          - section: runs
+            contents: api/runs/*.ipynb
+          - section: commands
+            contents: api/commands/*.ipynb
+          - section: studies
+            contents: api/studies/*.ipynb
           - section: cli
             contents: api/cli/*.ipynb

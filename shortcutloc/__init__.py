@@ -5,11 +5,41 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #91a0d2d2
+# %% ../nbs/api/package.ipynb #40b8669f
 import importlib
-from typing import Any
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/package.ipynb #af36b741
+# %% ../nbs/api/package.ipynb #b3c68eab
+__version__ = "0.2.0"
+
+if TYPE_CHECKING:
+    from shortcutloc.analysis.contributions import contributions as contributions
+    from shortcutloc.commands.bench import bench as bench
+    from shortcutloc.commands.clean import clean as clean
+    from shortcutloc.commands.evaluate import evaluate as evaluate
+    from shortcutloc.commands.intervene import intervene as intervene
+    from shortcutloc.commands.load_data import load_data as load_data
+    from shortcutloc.commands.load_network import load_network as load_network
+    from shortcutloc.commands.load_result import load_result as load_result
+    from shortcutloc.commands.localize import localize as localize
+    from shortcutloc.commands.localize_cleaned import localize_cleaned as localize_cleaned
+    from shortcutloc.commands.mitigate import mitigate as mitigate
+    from shortcutloc.commands.preview import preview as preview
+    from shortcutloc.commands.runs import runs as runs
+    from shortcutloc.common.messages import InputError as InputError
+    from shortcutloc.common.messages import ShortcutWarning as ShortcutWarning
+    from shortcutloc.mitigation.cleaner import Cleaner as Cleaner
+    from shortcutloc.mitigation.jobs import Method as Method
+    from shortcutloc.networks.architectures import load_model as load_model
+    from shortcutloc.networks.cutting import split as split
+    from shortcutloc.studies.report import report as report
+    from shortcutloc.studies.study import prepare as prepare
+    from shortcutloc.studies.study import study as study
+    from shortcutloc.training.paired import PairedTrainer as PairedTrainer
+
+# %% ../nbs/api/package.ipynb #5baf671d
 _HOMES = {
     "InputError": "common.messages",
     "ShortcutWarning": "common.messages",
@@ -20,27 +50,38 @@ _HOMES = {
     "contributions": "analysis.contributions",
     "Method": "mitigation.jobs",
     "Cleaner": "mitigation.cleaner",
-    "preview": "experiments.inspection",
-    "evaluate": "experiments.inspection",
-    "localize": "experiments.localize",
-    "localize_cleaned": "experiments.after_cleaning",
-    "load_network": "experiments.runs",
-    "intervene": "experiments.intervene",
-    "mitigate": "experiments.mitigate",
+    "preview": "commands.preview",
+    "evaluate": "commands.evaluate",
+    "localize": "commands.localize",
+    "localize_cleaned": "commands.localize_cleaned",
+    "intervene": "commands.intervene",
+    "mitigate": "commands.mitigate",
     "clean": "commands.clean",
-    "study": "experiments.study",
-    "prepare": "experiments.study",
-    "report": "experiments.report",
-    "bench": "experiments.bench",
+    "bench": "commands.bench",
+    "runs": "commands.runs",
+    "load_result": "commands.load_result",
+    "load_network": "commands.load_network",
+    "study": "studies.study",
+    "prepare": "studies.study",
+    "report": "studies.report",
 }
 __all__ = list(_HOMES)
 
+# %% ../nbs/api/package.ipynb #2de70e59
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shortcutloc' has no attribute '{name}'")
+        setattr(self, name, found := getattr(importlib.import_module(f"shortcutloc.{_HOMES[name]}"), name))
+        return found
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'shortcutloc' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"shortcutloc.{_HOMES[name]}"), name)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _HOMES or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*_HOMES, "__version__"]
 
 
-def __dir__() -> list[str]:
-    return list(_HOMES)
+if __name__ == "shortcutloc":
+    sys.modules[__name__].__class__ = _Package

@@ -1,12 +1,16 @@
 import os
 import shutil
+import signal
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from shortcutloc.experiments.store import Store
-from shortcutloc.experiments.tracking import connect
+from shortcutloc.cli.commands import main
+from shortcutloc.store.mirror.connection import connect
+from shortcutloc.store.stores import Store
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -38,6 +42,19 @@ def empty_store(tmp_path_factory):
 def store(empty_store, tmp_path):
     """A store whose database exists already, since creating one takes seconds."""
     return shutil.copytree(empty_store, tmp_path / "store")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["shortcutloc", *arguments])
+        with pytest.raises(SystemExit) as end, warnings.catch_warnings():
+            main()
+        return end.value.code, *capsys.readouterr()
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield call
+    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ import psutil
 from PIL import Image
 from safetensors.torch import load_file
 
-from shortcutloc.experiments.store import Store
-from shortcutloc.experiments.tracking import connect
+import shortcutloc as sl
+from shortcutloc.store.mirror.connection import connect
+from shortcutloc.store.stores import Store
 
 ROOT = Path(__file__).parent.parent
 TINY = {"limit": 96, "test_limit": 40, "epochs": 1, "seeds": 1, "device": "cpu"}
@@ -61,6 +62,12 @@ def stored_weights(store):
 def mlflow_runs(store):
     client, experiment = connect(Store.at(store))
     return client, client.search_runs([experiment])
+
+
+def predicts_as_logged(result, row, **options):
+    inputs, _ = sl.load_data(limit=96, test_limit=40).tensors()
+    scores = sl.load_network(row["run_id"], **options)(inputs).detach().numpy()
+    return np.allclose(scores, result.predictions(row["anchor"], row["shared"])["clean"], atol=1e-5)
 
 
 def free_port():

@@ -1,32 +1,12 @@
-import inspect
 import json
 import re
-import signal
 import subprocess
 import sys
-import warnings
 
 import pytest
 from helpers import ROOT, TINY, flags
 
-import shortcutloc as sl
-from shortcutloc.cli.commands import main
-from shortcutloc.cli.options import OPTIONS
-from shortcutloc.experiments.setup import DATA_OPTIONS, TRAINING_OPTIONS
-from shortcutloc.experiments.store import Store
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["shortcutloc", *arguments])
-        with pytest.raises(SystemExit) as end, warnings.catch_warnings():
-            main()
-        return end.value.code, *capsys.readouterr()
-
-    handler = signal.getsignal(signal.SIGTERM)
-    yield call
-    signal.signal(signal.SIGTERM, handler)
+from shortcutloc.store.stores import Store
 
 
 @pytest.mark.parametrize(
@@ -85,11 +65,6 @@ def test_localize_prints_its_answer_and_writes_its_files(cli, tmp_path):
 def test_each_command_runs(cli, tmp_path, arguments, file):
     code, *_ = cli(*arguments.format(" ".join([*flags(TINY), "--no-track"])).split())
     assert code == 0 and (tmp_path / file).stat().st_size > 0
-
-
-def test_the_command_line_has_every_option_of_the_functions():
-    known = {name for group in OPTIONS.values() for name in group}
-    assert {*DATA_OPTIONS, *TRAINING_OPTIONS, *inspect.signature(sl.localize).parameters} - known == {"data", "options"}
 
 
 def test_help_does_not_import_torch_and_training_needs_no_mlflow():

@@ -13,8 +13,8 @@ import torch
 from helpers import command, flags, mlflow_runs, stored_weights, wait_until
 
 import shortcutloc as sl
+from shortcutloc.common.messages import Stopped
 from shortcutloc.training import checkpoints, loop
-from shortcutloc.training.loop import Stopped
 
 OPTIONS = {
     "limit": 256,

@@ -2,6 +2,8 @@
 
 Each archive in `formats/` was written by the release that introduced its version, and is never written again.
 A release with a new version adds one: `python tests/test_formats.py tests/formats/2`.
+`1-built-in.tar.xz` holds what the first release made of the calls in the last tests here,
+up to a signal in Mixup's fifth step.
 """
 
 import json
@@ -19,10 +21,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shortcutloc as sl
-from shortcutloc.experiments.store import Store
-from shortcutloc.experiments.tracking import Tracker
+from shortcutloc.store.mirror.tracker import Tracker
+from shortcutloc.store.stores import Store
+from shortcutloc.training import loop
 from shortcutloc.training.checkpoints import load_state, save_state
 
+FORMATS = Path(__file__).parent / "formats"
 STUDY = """format = 1
 seeds = 1
 store = "store"
@@ -78,7 +82,7 @@ def write_archive(name):
     shutil.make_archive(name, "xztar", folder, owner="root", group="root")
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("formats/*.tar.xz")), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(FORMATS.glob("[0-9].tar.xz")), ids=lambda path: path.name)
 def old(request, tmp_path):
     shutil.unpack_archive(request.param, tmp_path / "old", filter="data")
     return tmp_path / "old"
@@ -110,8 +114,40 @@ def test_a_cleaned_data_set_and_its_cleaner(old):
 def test_a_newer_format_is_refused(old):
     path = next(old.glob("store/runs/*/run.json"))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 1000}))
-    with pytest.raises(sl.InputError, match="newer"):
+    with pytest.raises(sl.InputError, match="has format 1000, and this release reads up to"):
         sl.report(store=old / "store")
+
+
+SMALL = {"limit": 400, "test_limit": 100, "epochs": 3, "seeds": 1, "device": "cpu", "store": "store"}
+BARE = SMALL | {"keep_weights": False, "track": False}
+
+
+@pytest.fixture
+def built_in(tmp_path):
+    shutil.unpack_archive(FORMATS / "1-built-in.tar.xz", tmp_path, filter="data")
+
+
+def test_built_in_settings_that_were_finished_are_not_trained_again(built_in, monkeypatch):
+    monkeypatch.setattr(loop.Batches, "__getitem__", None)
+    runs, old = Store.at("store").runs(), pd.read_csv("errors.csv", dtype={"shared": str})
+    errors = sl.localize(sets=[(0, 1, 2, 3, 4)], **SMALL).errors
+    pd.testing.assert_frame_equal(errors[old.columns], old)
+    assert len(sl.load_network(old["run_id"][1], "store")) == 6
+    summary = pd.read_csv("results/summary.csv")
+    sl.localize(**BARE).save("results")
+    pd.testing.assert_frame_equal(pd.read_csv("results/summary.csv")[summary.columns], summary)
+    sl.localize(skew="watermark", digits="built-in", sets=[], norm_stats="anchor", timeline=2, optimizer="sgd", **BARE)
+    sl.localize(metric="balanced", **BARE)  # a run of its own, from the same networks
+    sl.intervene(interventions="lr-up", blocks=[1], **BARE)
+    sl.mitigate(methods="groupdro,jtt(upweight=100),sd", **BARE)
+    assert "2 of 2 have finished" in repr(sl.report("study.toml")) and sl.study("study.toml").failures.empty
+    assert len(Store.at("store").runs()) == len(runs) + 1 and sum(run.record.built_in_digits for run in runs) == 1
+    assert all(sl.load_result(run.key, "store").settings["limit"] == 400 for run in runs if run.finished)
+
+
+def test_an_interrupted_run_goes_on_from_its_checkpoint(built_in, capsys):
+    sl.mitigate(methods="mixup", **BARE)
+    assert "mixup, seed 0: resuming at step 5 of" in capsys.readouterr().out
 
 
 if __name__ == "__main__":

@@ -112,5 +112,5 @@ def test_running_out_of_memory_says_what_to_lower():
             torch.empty(2**40 if x.is_cuda else 0, device=x.device)
             return super().forward(x)
 
-    with pytest.raises(sl.InputError, match="--passes"):
+    with pytest.raises(sl.InputError, match="`passes`"):
         sl.localize(model=torch.nn.Sequential(torch.nn.Conv2d(3, 1, 1), Greedy(), torch.nn.Linear(784, 10)), **ON_GPU)

@@ -1,27 +1,17 @@
 """`localize` from end to end, and its store."""
 
-import shutil
-import sys
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY, free_port, mlflow_runs, serving, stored_weights
+from helpers import TINY, predicts_as_logged, stored_weights
 from torch import nn
 
 import shortcutloc as sl
-from shortcutloc.experiments import paired_run, tracking
-from shortcutloc.experiments.store import Store
+from shortcutloc.runs import paired
+from shortcutloc.store.stores import Store
 
 QUICK = TINY | {"track": False}
-
-
-def predicts_as_logged(result, row, **options):
-    inputs, _ = sl.load_data(limit=96, test_limit=40).tensors()
-    scores = sl.load_network(row["run_id"], **options)(inputs).detach().numpy()
-    return np.allclose(scores, result.predictions(row["anchor"], row["shared"])["clean"], atol=1e-5)
 
 
 def test_the_shortcut_is_encoded_before_the_core_feature_is_forgotten(tmp_path):
@@ -53,15 +43,6 @@ def test_nan_losses_are_counted():
     assert result.save("out") and sl.report().save("report")
 
 
-def test_shares_on_balanced_error():
-    images, labels = sl.load_data(skew="none", normalize="none", classes="0,1", limit=20).tensors()
-    keep = (labels == 0) | (torch.arange(len(labels)) % 2 == 0)
-    result = sl.localize((images[keep], labels[keep]), skew="colour", metric="balanced", seeds=1, epochs=4, track=False)
-    by = result.errors.set_index(["anchor", "shared"])["clean_balanced_error"]
-    assert result.contributions["encoding_abs"].sum() == pytest.approx(by["skewed", "all"] - by["clean", "all"])
-    assert (result.errors["clean_balanced_error"] != result.errors["clean_error"]).any()
-
-
 def test_passes_and_a_timeline_change_no_weight():
     options = QUICK | {"limit": 97, "sets": "paper", "augment": "paper"}  # the last batch has one image
     first, second = sl.localize(store="a", **options), sl.localize(store="b", passes=3, timeline=2, **options)
@@ -75,7 +56,7 @@ def test_passes_and_a_timeline_change_no_weight():
 def test_the_other_statistics_need_no_second_training(monkeypatch):
     options = QUICK | {"sets": "single"}
     direct, own = sl.localize(store="b", norm_stats="anchor", **options), sl.localize(**options)
-    monkeypatch.setattr(paired_run, "fit", None)
+    monkeypatch.setattr(paired, "fit", None)
     reused = sl.localize(norm_stats="anchor", **options)
     pd.testing.assert_frame_equal(reused.errors, direct.errors)
     assert not np.allclose(own.predictions("clean", "2")["clean"], reused.predictions("clean", "2")["clean"])
@@ -116,81 +97,8 @@ def test_a_module_is_not_modified():
     assert len(sl.localize(model=model, **QUICK).errors) == 4 and torch.equal(model[1].weight, before)
 
 
-def test_mlflow_mirrors_every_network_once_and_the_store_can_move(store, tmp_path):
-    sl.localize(store=store, sets=[(0, 1), (3,)], **TINY)
-    result = sl.localize(store=store, sets=[(0, 1), (3,)], **TINY)
-    moved = shutil.move(store, tmp_path / "moved store")
-    client, runs = mlflow_runs(moved)
-    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
-    assert len(runs) == 7 and {run.info.status for run in runs} == {"FINISHED"}
-    assert {"data_fingerprint", "version.torch", "lr", "precision"} <= parent.data.params.keys()
-    assert {"errors.csv", "localization.png", "run.json"} <= {f.path for f in client.list_artifacts(parent.info.run_id)}
-    models = client.search_logged_models([parent.info.experiment_id])
-    assert sorted(model.source_run_id for model in models) == sorted(result.errors["run_id"])
-    result = sl.localize(store=moved, sets=[(0, 1), (3,)], **TINY)
-    for _, row in result.errors.iterrows():
-        child = client.get_run(row["run_id"])
-        assert (
-            child.data.metrics["skewed_error"] == row["skewed_error"] and child.data.params["shared"] == row["shared"]
-        )
-        assert [point.step for point in client.get_metric_history(row["run_id"], "loss")] == [1, 2, 3]
-        assert "weights.safetensors" in [file.path for file in client.list_artifacts(row["run_id"])]
-        assert predicts_as_logged(result, row, store=moved)
-    assert {name for _, network, name in stored_weights(moved) if network == "clean-0+1"}.isdisjoint(
-        {"0.0.weight", "1.1.bias"}
-    )
-    with pytest.raises(sl.InputError, match="id of a child"):
-        sl.load_network(parent.info.run_id, moved)
-
-
-def test_mirroring_that_broke_off_is_completed(store, monkeypatch):
-    with monkeypatch.context() as patch, pytest.warns(sl.ShortcutWarning, match="Cannot log"):
-        patch.setattr(tracking._Mirror, "files", None)
-        sl.localize(store=store, sets=[], **TINY)
-    tracking.Tracker(Store.at(store)).catch_up()
-    client, runs = mlflow_runs(store)
-    assert [run.info.status for run in runs] == ["FINISHED"] * 3
-    assert len(client.search_logged_models([runs[0].info.experiment_id])) == 2
-    assert max(len(client.get_metric_history(run.info.run_id, "clean_error")) for run in runs) == 1
-
-
 def test_weights_can_be_turned_off():
     result = sl.localize(keep_weights=False, **QUICK)
     assert not stored_weights("mlruns")
     with pytest.raises(sl.InputError, match="no weights"):
         sl.load_network(result.errors["run_id"][0])
-
-
-def test_a_notebook_in_a_subfolder_uses_the_same_store(tmp_path, monkeypatch):
-    (tmp_path / "nbs/guides").mkdir(parents=True)
-    monkeypatch.chdir(tmp_path / "nbs/guides")
-    assert Store.at().folder == tmp_path / "mlruns"
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/other/my.db")
-    assert Store.at().folder == tmp_path / "other" and Store.at(tmp_path).folder == tmp_path
-
-
-def test_a_server_that_was_down_gets_the_result_later(store, tmp_path, monkeypatch):
-    port = free_port()
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-    with pytest.warns(sl.ShortcutWarning, match="Cannot log"):
-        sl.localize(sets=[(1,)], **TINY)
-    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    options = ["--backend-store-uri", f"sqlite:///{store}/mlflow.db", "--host", "127.0.0.1", "--port", str(port)]
-    monkeypatch.setattr(tracking, "EXPERIMENT", "remote")  # the copied database has ours, with local paths
-    with (
-        serving([sys.executable, "-m", "mlflow", "server", *options, "--workers", "1"], port),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("error", "Cannot log")
-        result = sl.localize(sets=[(1,)], **TINY)
-        assert [run.info.status for run in mlflow_runs(None)[1]] == ["FINISHED"] * 5
-        (tmp_path / "elsewhere/mlruns").mkdir(parents=True)
-        monkeypatch.chdir(tmp_path / "elsewhere")
-        assert predicts_as_logged(result, result.errors.iloc[1])
-
-
-def test_a_store_from_the_future_is_refused():
-    sl.localize(**QUICK)
-    Store.at().runs()[0].write(format=2)
-    with pytest.raises(sl.InputError, match="Upgrade"):
-        sl.report()

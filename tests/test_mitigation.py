@@ -10,7 +10,7 @@ from PIL import Image
 
 import shortcutloc as sl
 from shortcutloc.mitigation import silverlining
-from shortcutloc.mitigation.methods import METHODS
+from shortcutloc.mitigation.jobs import METHODS
 
 QUICK = TINY | {"track": False}
 

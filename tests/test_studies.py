@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +10,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, TINY, command, mlflow_runs, stored_weights, wait_until
+from helpers import ROOT, TINY, class_folders, command, mlflow_runs, stored_weights, wait_until
 
 import shortcutloc as sl
 from shortcutloc.common.hashing import digest
-from shortcutloc.experiments.gathering import gather
-from shortcutloc.experiments.report import regression_tables
-from shortcutloc.experiments.store import Store
-from shortcutloc.experiments.study_files import read_study
+from shortcutloc.store.mirror.tracker import Tracker
+from shortcutloc.store.stores import Store
+from shortcutloc.studies import slurm
+from shortcutloc.studies.factors import regression_tables
+from shortcutloc.studies.files import read_study
+from shortcutloc.studies.gathering import gather
+from shortcutloc.studies.workers import Worker
 
 SMALL = "seeds = 1\n[settings]\nlimit = 96\ntest_limit = 40\nepochs = 1\ndevice = 'cpu'\n"
 
@@ -49,6 +53,7 @@ def test_the_laptop_study_unfolds():
 @pytest.mark.parametrize(
     "text, message",
     [
+        ("", "sets nothing"),
         ("seed = 3", "Did you mean 'seeds'"),
         ("[grid]\noptimiser = ['sgd']", "Did you mean 'optimizer'"),
         ("[grid]\nfrequency = [0.9, 0]", "above 0"),
@@ -56,7 +61,7 @@ def test_the_laptop_study_unfolds():
         ("[settings]\ndata = 'my/scans'", "does not exist"),
         ("[settings]\nbeta = 0.5", "No command or method"),
         ("[grid]\nepochs = [1]\n[[exclude]]\nepochs = 2", "match no setting"),
-        ("[slurm]\ncomment = '''a\nb'''", "one line"),
+        ("[slurm]\ncomment = '''a\nb'''\n[settings]\nepochs = 1", "one line"),
         ("[grid", "Cannot read"),
     ],
 )
@@ -80,7 +85,7 @@ def test_interventions_reuse_the_anchors_and_methods_are_an_axis():
     grids += "[[grid]]\ncommand = 'mitigate'\nmethod = ['sd', 'mixup']\nstrength = [0.1, 1]"
     sl.prepare(file := study_file(SMALL + "track = false\n" + grids))
     assert sl.study(file).failures.empty
-    assert sorted(run.record["kind"] for run in Store.at().runs()) == ["intervene", "localize", *["mitigate"] * 5]
+    assert sorted(run.record.kind for run in Store.at().runs()) == ["intervene", "localize", *["mitigate"] * 5]
     built = sl.report(file)
     assert "sd(strength=1)" in built.tables["methods_1"]["Method"].tolist() and len(built.tables["mitigation"]) == 1
     assert "needs two seeds" in built.tables["single_encoding"].to_string() and "regression" not in built.tables
@@ -88,36 +93,26 @@ def test_interventions_reuse_the_anchors_and_methods_are_an_axis():
 
 def planted_store(folder, seeds):
     """Run folders for the paper's fine-tuning grid, in which only the data set moves the encoding."""
-    sl.localize(store="template", sets="paper", norm_stats="anchor", track=False, **TINY)
+    sl.localize(store="template", norm_stats="anchor", track=False, **TINY)
     record, rng = Store.at("template").runs()[0].record, np.random.default_rng(0)
-    datasets = [
-        ("cifar10", "watermark"),
-        ("cifar10", "watermark-weak"),
-        ("waterbirds", "background"),
-        ("celeba", "sampling"),
-    ]
-    axes = enumerate(datasets), [127 / 128, 15 / 16], ["deit-ti", "resnet18", "vgg11", "convnext-t"], ["adamw", "sgd"]
+    datasets = [("cifar10", "watermark"), ("cifar10", "watermark-weak")]
+    datasets += [("waterbirds", "background"), ("celeba", "sampling")]
+    axes = enumerate(datasets), [127 / 128, 15 / 16], ["resnet18", "vgg11"], ["adamw"]
     for (peak, (data, skew)), frequency, model, optimizer, seed in itertools.product(*axes, range(seeds)):
-        own = {
-            "data": data,
-            "skew": skew,
-            "frequency": frequency,
-            "model": model,
-            "optimizer": optimizer,
-            "init": "pretrained",
-        }
-        rows = []
-        for anchor, shared in (name.split("-") for name in record["networks"]):
-            held = shared == "all" or str(peak if anchor == "clean" else 5) in shared
-            error = (0.1 if held == (anchor == "clean") else 0.5) + rng.normal(0, 0.003)
-            rows.append({"seed": seed, "anchor": anchor, "shared": shared, "clean_error": error, "skewed_error": 0.01})
-        run = Store.at(folder).run(digest(own, seed))
-        networks = {f"{r['anchor']}-{r['shared']}": {k: r[k] for k in ("clean_error", "skewed_error")} for r in rows}
-        settings = record["settings"] | own | {"seed": seed}
-        run.write(
-            **record | {"settings": settings, "setting": digest(own), "networks": networks, "shortcut_found": True}
-        )
-        sl.contributions(pd.DataFrame(rows)).to_csv(run.folder / "contributions.csv", index=False)
+        own = {"data": data, "skew": skew, "frequency": frequency, "model": model, "optimizer": optimizer}
+        run, networks = Store.at(folder).run(digest(own, seed)), {}
+        for network, scores in record.networks.items():
+            held = network.shared is None or (peak if network.anchor == "clean" else 5) in network.shared
+            wrong = np.arange(500) < (50 if held == (network.anchor == "clean") else 250) + rng.integers(3)
+            networks[network] = scores | {"clean_error": wrong.mean(), "skewed_error": 0.01}
+            (place := run.network(network)).mkdir(parents=True)
+            (place / "loss.csv").write_text("curve,step,loss\n")
+            arrays = {"clean": np.eye(2)[wrong.astype(int)], "labels": np.zeros(500, int), "units": np.arange(500)}
+            np.savez(place / "predictions.npz", **arrays)
+        settings = record.settings | own | {"seed": seed, "init": "pretrained"}
+        run.write(replace(record, settings=settings, setting=digest(own), networks=networks))
+        errors = pd.DataFrame([network.columns | scores for network, scores in networks.items()])
+        errors.assign(seed=seed, nan_loss=False).to_csv(run.folder / "errors.csv", index=False)
 
 
 def test_the_report_finds_a_planted_effect_and_stands_beside_the_paper():
@@ -130,7 +125,8 @@ def test_the_report_finds_a_planted_effect_and_stands_beside_the_paper():
     ours = prefix.index.get_loc("cifar10 watermark, 127/128, resnet18, adamw, pretrained")
     assert prefix.index[ours + 1] == "published" and prefix["Block 3"].iloc[ours + 1] == "45.6% (0.8)"
     assert "size 28 for 224" in built.tables["departures"]["Departures"][0]
-    assert {"single_encoding.tex", "prefix_forgetting.csv", "figure3_pretrained_6_blocks_anchor.pdf"} <= names
+    assert {"prefix_encoding.tex", "prefix_forgetting.csv", "figure3_pretrained_6_blocks_anchor.pdf"} <= names
+    assert "Over 16 different settings" in built._files()["figure2_pretrained_6_blocks_anchor.pdf"].get_suptitle()
 
 
 def test_the_reports_regression_finds_planted_coefficients_and_cautions_on_few_rows():
@@ -146,11 +142,63 @@ def test_the_reports_regression_finds_planted_coefficients_and_cautions_on_few_r
     planted = replace(found, contributions=shares, interventions=runs.sample(frac=1, random_state=0))
     *_, (_, _, about, table) = regression_tables(planted)
     table = table.set_index("Term")
-    for name, rows in (("lr-up", "384"), ("freeze", "24")):
+    for name, rows in (("lr-up", "96"), ("freeze", "24")):
         coefficients = [float(cell.split()[0]) for cell in table[name][:7]]
         assert coefficients == [0.5, 0, 0, 0, -0.25, 0.1, 0.3] and table.loc["N", name] == rows
     assert table.loc["N", "lr-up, published"] == "108"
     assert "freeze: with 24 rows" in about and "lr-up" not in about
+
+
+def test_studies_of_one_name_in_two_folders_keep_their_own_runs(tmp_path):
+    text = "seeds = 1\n[settings]\ndata = 'scans'\nskew = 'marker'\nepochs = 1\nsets = []\ntrack = false"
+    for name, count in (("first", 10), ("second", 20)):
+        class_folders(tmp_path / name / "scans", count)
+        (tmp_path / name / "study.toml").write_text(text)
+
+    def keys(name):
+        return {run_id.partition("/")[0] for run_id in sl.report(f"{name}/study.toml").errors["run_id"]}
+
+    sl.study("first/study.toml")
+    own = keys("first")
+    with pytest.raises(sl.InputError, match="no finished runs"):
+        keys("second")
+    sl.study("second/study.toml")
+    assert keys("first") == own != keys("second")
+    shutil.move("first", "moved")
+    assert keys("moved") == own
+
+
+def test_a_second_start_is_no_failure_of_the_first(monkeypatch):
+    file = study_file(SMALL + "sets = []\ntrack = false")
+
+    def start_again(tracker):
+        monkeypatch.setattr(Tracker, "catch_up", lambda tracker: None)
+        assert sl.study(file).failures.empty
+
+    monkeypatch.setattr(Tracker, "catch_up", start_again)
+    assert sl.study(file).jobs["status"].tolist() == ["finished"]
+
+
+def test_a_cut_off_marker_is_named_and_mended():
+    sl.study(file := study_file(SMALL + "sets = []\ntrack = false"))
+    (marker,) = Path("mlruns/jobs").iterdir()
+    marker.write_text(marker.read_text()[:20])
+    with pytest.raises(sl.InputError, match=f"{marker.name} is damaged. Run the study again"):
+        sl.report(file)
+    assert sl.study(file).failures.empty and len(sl.report(file).errors) == 2
+
+
+def test_waiting_sees_hidden_partitions_and_gives_up_on_a_failing_squeue(tmp_path, monkeypatch):
+    squeue = tmp_path / "squeue"
+    squeue.write_text(
+        '#!/bin/sh\nif [ -e asked ]; then echo "no controller" >&2; exit 1; fi\n'
+        'case "$*" in *--jobs=7*) touch asked; echo 7;; esac'
+    )
+    squeue.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(slurm.time, "sleep", lambda seconds: None)
+    with pytest.raises(OSError, match="no controller.* jobs 7 go on"):
+        slurm.wait_for(["7"], Worker(Store.at(), "attempt"), read_study(study_file(SMALL)).jobs)
 
 
 @pytest.mark.skipif("SHORTCUTLOC_TEST_SLURM" not in os.environ, reason="SHORTCUTLOC_TEST_SLURM is not set")
