@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,11 @@ from PIL import Image
 import shortcutloc as sl
 from shortcutloc.commands import clean as command
 from shortcutloc.mitigation import silverlining
+from shortcutloc.mitigation.jobs import Job
+from shortcutloc.networks.architectures import small_cnn
 from shortcutloc.results.cleaned_copy import load_options, plan_copy
 from shortcutloc.results.cleaned_files import RECORD, check_apart, claim
+from shortcutloc.training.recipes import Recipe
 
 CORNER = sl.Cleaner(
     torch.tensor([[True, False], [False, False]]),
@@ -289,3 +294,178 @@ def test_the_method_has_the_options_of_the_command():
     assert list(silverlining.SilverLining().keyed()) == (
         ["corrections", "preset", "k_spatial", "k_spectral", "beta", "patch", "reference", "threshold", "refine"]
     )
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setattr(silverlining, "STEPS", 20)
+
+
+NOISE = np.random.default_rng(0).uniform(0.3, 0.7, (300, 32, 32)), np.arange(300) % 2
+MARKED = {"skew": "marker", "clean_cue": "none", "frequency": 1}
+
+
+def test_the_check_warns_of_a_marker_that_the_mask_missed(brief, recwarn):
+    found = sl.clean(NOISE, **MARKED)
+    checks = found.checks.set_index("part")
+    assert list(checks.index) == ["masked places with their rim", "border"] and not recwarn
+    assert (checks["before"] > 0.95).all() and (checks["after"] < 0.65).all()
+    assert "fitted on 120 training pictures and tested on 120 others" in repr(found)
+    left = np.zeros((32, 32))
+    left[:4, :4] = 1
+    with pytest.warns(sl.ShortcutWarning, match="border has hardly fallen"):
+        missed = sl.clean(NOISE, mask=left, **MARKED)
+    assert missed.checks["after"].gt(0.9).tolist() == [False, True] and "border has hardly fallen" in repr(missed)
+
+
+def test_the_check_warns_of_a_marker_that_sticks_out_of_a_saved_cleaners_mask():
+    small = torch.zeros(32, 32, dtype=torch.bool)
+    small[:2] = True
+    with pytest.warns(sl.ShortcutWarning) as caught:
+        sl.clean(NOISE, cleaner=replace(CORNER, mask=small), beta=0.5, **MARKED)
+    said = " ".join(str(each.message) for each in caught)
+    assert "their rim has hardly fallen" in said and "not used: `beta`" in said
+
+
+def test_the_check_does_not_score_the_pictures_that_its_probe_has_seen():
+    """With more pixels than pictures, a probe can learn any labels by heart."""
+    assert sl.clean(NOISE, cleaner=CORNER).checks[["before", "after"]].sub(0.5).abs().lt(0.15).all(axis=None)
+
+
+def test_few_pictures_give_no_verdict_and_what_was_assumed_is_printed(pets):
+    said = repr(blacken(pets))
+    assert "too few" in said and "No split was given" in said
+
+
+def test_a_mask_of_ones_own_is_applied_as_drawn(tmp_path, brief):
+    pets, drawn = class_folders(tmp_path / "pets", 25), np.zeros((8, 8), np.uint8)
+    drawn[5:, 1:3] = 255
+    Image.fromarray(drawn).convert("RGB").save("mask.png")
+    result = sl.clean(pets, "out", mask="mask.png", corrections="spatial")
+    assert result.masked_share == 6 / 64 and "the given mask is applied" in repr(result)
+    old, new = (np.asarray(Image.open(root / "cat/cat0.png")) for root in (pets, tmp_path / "out"))
+    covered = np.kron(drawn, np.ones((2, 2))) > 0
+    assert np.array_equal(old[~covered], new[~covered]) and len(np.unique(new[covered], axis=0)) == 1
+    Image.fromarray(drawn.T).save("mask.png")
+    with pytest.raises(sl.InputError, match="overwrite"):
+        sl.clean(pets, "out", mask="mask.png", corrections="spatial")
+
+
+def test_a_mask_that_cannot_be_meant_is_refused(pets, out, refused):
+    refused("covers nothing", pets, mask=picture(Path("black.png"), "black"))
+    refused("Cannot use `mask`", pets, mask="missing.png")
+    Image.new("RGBA", (8, 8)).save("layer.png")
+    refused("transparent", pets, mask="layer.png")
+    refused("would not be used", pets, mask=np.eye(4), cleaner=CORNER)
+    refused("inside one another", pets, mask=out / "cat/cat0.png")
+
+
+def test_a_tint_does_not_pass_for_a_marker(brief):
+    options = {"classes": "3,8", "limit": 400, "test_limit": 10}
+    with pytest.warns(sl.ShortcutWarning, match="A mask cannot remove a tint"):
+        tinted = sl.clean("colored-mnist", **options)
+        both = sl.clean("colored-mnist", skew="colour+marker", **options).cleaner.mask
+    assert tinted.masked_share == 0 and "without its colour" in repr(tinted)
+    assert both[0, 0] and both[0, -1] and not both[5:].any()
+
+
+def test_a_marker_that_differs_only_in_colour_is_still_found(brief):
+    def square(image, attribute):
+        image[:, 14:18, 14:18] = torch.eye(3)[attribute, :, None, None]
+        return image
+
+    assert sl.clean(NOISE, skew=square, frequency=1).cleaner.mask[7:9, 7:9].all()
+
+
+@pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
+@pytest.mark.parametrize("skew", ["none", "marker+brightness"])
+def test_real_x_rays_are_corrected_for_the_cues_that_they_have(samples, skew):
+    options = {"skew": skew, "frequency": 0.95, "clean_cue": "none", "size": 32}
+    result = sl.clean(samples / "pneumoniamnist-subset.npz", **options)
+    assert result.evidence["applied"].tolist() == [skew != "none"] * 2 and "hardly fallen" not in repr(result)
+
+
+def test_evidence_that_may_be_luck_is_called_so(brief):
+    with pytest.warns(sl.ShortcutWarning, match="spatial evidence is within sampling error"):
+        result = sl.clean(NOISE, skew="marker", frequency=0.9, threshold=0.92)
+    assert 0.92 < result.evidence["auc"][0] < 0.97
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """Grey pictures of mixed sizes and formats, with a marker in one class's corner."""
+    rng, root = np.random.default_rng(0), tmp_path / "scans"
+    for split, count in (("train", 100), ("test", 8)):
+        for index in range(count):
+            height, width = [(32, 32), (64, 48)][index // 2 % 2]
+            pixels = rng.integers(90, 130, (height, width), np.uint8)
+            pixels[: height // 16, : width // 16] = 255 if index % 2 else pixels[: height // 16, : width // 16]
+            path = root / split / ["well", "ill"][index % 2] / f"{index}.{['png', 'jpg', 'bmp'][index % 3]}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(path)
+    (root / "boxes.json").write_text("[1, 2]")
+    return root
+
+
+def test_clean_writes_the_same_layout_and_leaves_the_rest(scans, tmp_path, brief):
+    before, out = contents(scans), tmp_path / "cleaned"
+    result = sl.clean(scans, out, size=32)
+    after = contents(out)
+    assert contents(scans) == before and after.keys() - before.keys() == {
+        "cleaner.safetensors",
+        "shortcutloc-cleaned.json",
+    }
+    assert result.evidence["applied"].tolist() == [True, False] and 0 < result.masked_share < 0.1
+    for name in before:
+        assert (after[name] != before[name]) == name.startswith("train")
+        if name.startswith("train"):
+            old, new = (np.asarray(Image.open(root / name)) for root in (scans, out))
+            assert new.shape == old.shape and new.max() < 200
+            assert name.endswith("jpg") or np.array_equal(new[16:], old[16:])
+    assert {"cleaning.png", "images.png", "report.html"} <= {path.name for path in result.save("report")}
+    with pytest.raises(sl.InputError, match="overwrite"):
+        sl.clean(scans, out)
+    sl.clean(scans, out, cleaner=out / "cleaner.safetensors", overwrite=True, size=32)
+    assert contents(out)["train/ill/3.png"] == after["train/ill/3.png"] and len(sl.load_data(out).train) == 100
+
+
+def test_data_with_no_shortcut_is_left_alone(tmp_path, brief):
+    root = class_folders(tmp_path / "pets", 100)
+    with pytest.warns(sl.ShortcutWarning, match="the copy is unchanged. The test was"):
+        said = repr(sl.clean(root, "out"))
+    assert "one of 256 fixed patches" in said and "No picture was changed" in said and "no evidence" not in said
+    assert contents(root).items() <= contents(tmp_path / "out").items()
+    with pytest.warns(sl.ShortcutWarning, match="without evidence"):
+        assert sl.clean(root, "forced", corrections="both").masked_share > 0
+    assert not contents(root).items() & contents(tmp_path / "forced").items()
+
+
+def test_references_come_from_the_images_marked_shortcut_free(brief):
+    labels = np.arange(200) % 2
+    arrays = np.full((200, 16, 16), 0.4) + 0.02 * labels[:, None, None], labels
+    options = {"skew": "brightness", "clean_cue": "none", "frequency": 0.8, "corrections": "spectral", "beta": 1}
+    with pytest.raises(sl.InputError, match="shortcut_free"):
+        sl.clean(arrays, reference="same", **options)
+    for reference, means in (("same", [0.4, 0.42]), ("other", [0.42, 0.4])):
+        cleaner = sl.clean(arrays, reference, shortcut_free="unskewed", reference=reference, **options).cleaner
+        assert cleaner.apply(torch.ones(2, 3, 9, 5), [0, 1]).mean((1, 2, 3)).tolist() == pytest.approx(means, abs=0.003)
+        assert len(sl.load_data(reference).train) == 160
+
+
+def test_only_runs_whose_mask_a_tint_can_change_go_stale():
+    def revision(data, options, **method):
+        images = sl.load_data(data, limit=200, test_limit=10, **options).train.skewed
+        return silverlining.SilverLining(**method).revision(Job(images, 2, torch.nn.Sequential))
+
+    digits = {"classes": "3,8"}
+    assert revision("colored-mnist", digits) == 1
+    assert revision("colored-mnist", digits, corrections="spectral") == 0
+    assert revision("colored-mnist", digits | {"skew": "marker"}) == 0
+    assert revision(NOISE, {"skew": "colour"}) == 0
+
+
+@pytest.mark.parametrize("skew", ["none", "marker"])
+def test_the_method_says_when_it_applied_nothing(brief, skew):
+    job = Job(sl.load_data(NOISE, skew=skew).train.skewed, 2, partial(small_cnn, 2), Recipe(epochs=1))
+    silverlining.SilverLining().fit(job)
+    assert ("No correction" in job.idle) == bool(job.idle) == (skew == "none")
