@@ -93,13 +93,13 @@ def test_weights_of_a_sequential_with_named_children():
     assert torch.equal(sl.load_model(make, weights="w.safetensors")[1].weight, saved.head.weight)
 
 
-def test_a_pickle_is_never_opened(tmp_path):
+def test_a_pickle_runs_no_code(tmp_path):
     class Trap:
         def __reduce__(self):
             return (tmp_path / "opened").touch, ()
 
     torch.save({"weight": Trap()}, "w.pt")
-    with pytest.raises(sl.InputError, match="safetensors"):
+    with pytest.raises(sl.InputError, match="could run code"):
         sl.load_model("small-cnn", weights="w.pt")
     assert not (tmp_path / "opened").exists()
 

@@ -118,7 +118,9 @@ def test_an_output_with_logits_is_evaluated_like_a_tensor(binary):
 def test_weights_with_one_logit_fit_two_classes(binary):
     torch.save((model := small_cnn(1).eval()).state_dict(), "w.pth")
     x = torch.randn(4, 3, 28, 28)
-    torch.testing.assert_close(sl.load_model("small-cnn", 2, weights="w.pth").eval()(x).softmax(1)[:, 1:], model(x).sigmoid())
+    torch.testing.assert_close(
+        sl.load_model("small-cnn", 2, weights="w.pth").eval()(x).softmax(1)[:, 1:], model(x).sigmoid()
+    )
     assert sl.evaluate(binary, "small-cnn", weights="w.pth").scores.equals(sl.evaluate(binary, model).scores)
 
 
