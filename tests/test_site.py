@@ -1,5 +1,6 @@
 """What a user sees: the tutorial in a real kernel, and the site, a report and the MLflow UI in a real browser."""
 
+import os
 import re
 import shutil
 import sys
@@ -43,6 +44,29 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path, store):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("encoded mostly in" in data.get("text/html", "") for data in shown)
     assert any("image/png" in data for data in shown)
+
+
+def test_a_notebook_completes_options_warns_once_and_takes_an_interruption(tmp_path):
+    cells = [
+        "import shortcutloc as sl",
+        "sl.localize((__import__('numpy').zeros((60, 8, 8)), [0, 0, 1] * 20), skew='marker', seeds=1, track=False)",
+        "import os, signal, threading\nthreading.Timer(4, os.kill, (os.getpid(), signal.SIGINT)).start()\n"
+        "sl.localize(epochs=500, limit=200, test_limit=20, track=False)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    environment = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}
+    client = nbclient.NotebookClient(notebook, allow_errors=True, timeout=600)
+    with client.setup_kernel(cwd=str(tmp_path), env=environment):
+        for index, cell in enumerate(notebook.cells):
+            client.execute_cell(cell, index)
+        completed = client.wait_for_reply(client.kc.complete("sl.localize(batch_s"))["content"]["matches"]
+        shown = client.wait_for_reply(client.kc.inspect("sl.localize("))["content"]["data"]["text/plain"]
+    assert "batch_size=" in completed and "Images in a batch" in shown and "127/128" in shown
+    texts = [each.get("text") or each.get("data", {}).get("text/html", "") for each in notebook.cells[1].outputs]
+    assert "".join(texts).count("does not beat the majority class") == 1
+    *bars, stopped = [each for each in notebook.cells[2].outputs if each.output_type != "stream"]
+    assert len(stopped.traceback) == 1 and "is kept" in stopped.traceback[0]
+    assert all(bar.data == {"text/plain": ""} for bar in bars)
 
 
 def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
