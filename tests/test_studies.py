@@ -13,6 +13,7 @@ import torch
 from helpers import ROOT, TINY, class_folders, command, mlflow_runs, stored_weights, wait_until
 
 import shortcutloc as sl
+from shortcutloc.analysis.removal import ERRORS, removal
 from shortcutloc.common.hashing import digest
 from shortcutloc.store.mirror.tracker import Tracker
 from shortcutloc.store.stores import Store
@@ -108,7 +109,7 @@ def planted_store(folder, seeds):
             (place := run.network(network)).mkdir(parents=True)
             (place / "loss.csv").write_text("curve,step,loss\n")
             arrays = {"clean": np.eye(2)[wrong.astype(int)], "labels": np.zeros(500, int), "units": np.arange(500)}
-            np.savez(place / "predictions.npz", **arrays)
+            np.savez(place / "predictions.npz", **arrays, skewed=np.eye(2)[(np.arange(500) < 5).astype(int)])
         settings = record.settings | own | {"seed": seed, "init": "pretrained"}
         run.write(replace(record, settings=settings, setting=digest(own), networks=networks))
         errors = pd.DataFrame([network.columns | scores for network, scores in networks.items()])
@@ -132,14 +133,18 @@ def test_the_report_finds_a_planted_effect_and_stands_beside_the_paper():
 def test_the_reports_regression_finds_planted_coefficients_and_cautions_on_few_rows():
     planted_store("mlruns", seeds=1)
     found, rng = gather(Store.at("mlruns").runs()), np.random.default_rng(0)
-    shares = found.contributions.query("view == 'prefix'").reset_index(drop=True)
+    shares = found.summary.query("view == 'prefix'").reset_index(drop=True)
     shares[["encoding", "forgetting"]] = rng.uniform(0, 1, (len(shares), 2))
     removed = 0.5 * shares["encoding"] - 0.25 * shares["forgetting"] ** 2 + 0.1 + 0.3 * (shares["block"] == 5)
-    runs = shares[["setting", "seed", "block"]].assign(
+    runs = shares[["setting", "block"]].assign(
         clean_anchor=0.1, skewed_anchor=0.5, clean_error=0.5 - 0.4 * removed + rng.normal(0, 1e-5, len(shares))
     )
     runs = pd.concat([runs.assign(intervention="lr-up"), runs[:24].assign(intervention="freeze")])
-    planted = replace(found, contributions=shares, interventions=runs.sample(frac=1, random_state=0))
+    tables = [
+        removal(part.assign(shortcut_found=True), part[ERRORS].to_numpy()[..., None]).table.assign(setting=name)
+        for name, part in runs.sample(frac=1, random_state=0).groupby("setting")
+    ]
+    planted = replace(found, summary=shares, mitigation=pd.concat(tables))
     *_, (_, _, about, table) = regression_tables(planted)
     table = table.set_index("Term")
     for name, rows in (("lr-up", "96"), ("freeze", "24")):
