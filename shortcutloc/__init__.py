@@ -11,7 +11,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/package.ipynb #b3c68eab
+# %% ../nbs/api/package.ipynb #e6f62d64
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shortcutloc.commands.bench import bench as bench
     from shortcutloc.commands.clean import clean as clean
     from shortcutloc.commands.evaluate import evaluate as evaluate
+    from shortcutloc.commands.export import export as export
     from shortcutloc.commands.intervene import intervene as intervene
     from shortcutloc.commands.load_data import load_data as load_data
     from shortcutloc.commands.load_network import load_network as load_network
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from shortcutloc.studies.study import study as study
     from shortcutloc.training.paired import PairedTrainer as PairedTrainer
 
-# %% ../nbs/api/package.ipynb #5baf671d
+# %% ../nbs/api/package.ipynb #3c1f4486
 _HOMES = {
     "InputError": "common.messages",
     "ShortcutWarning": "common.messages",
@@ -61,6 +62,7 @@ _HOMES = {
     "runs": "commands.runs",
     "load_result": "commands.load_result",
     "load_network": "commands.load_network",
+    "export": "commands.export",
     "study": "studies.study",
     "prepare": "studies.study",
     "report": "studies.report",

@@ -1,14 +1,17 @@
+import os
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 from PIL import Image
 from safetensors.torch import load_file
+from scipy.special import softmax
 
 import shortcutloc as sl
 from shortcutloc.store.mirror.connection import connect
@@ -59,8 +62,8 @@ def stored_weights(store):
     return {(f.parts[-4], f.parts[-2], name): value for f in files for name, value in load_file(f).items()}
 
 
-def mlflow_runs(store):
-    client, experiment = connect(Store.at(store))
+def mlflow_runs(store, experiment=""):
+    client, experiment = connect(Store.at(store), experiment)
     return client, client.search_runs([experiment])
 
 
@@ -68,6 +71,23 @@ def predicts_as_logged(result, row, **options):
     inputs, _ = sl.load_data(limit=96, test_limit=40).tensors()
     scores = sl.load_network(row["run_id"], **options)(inputs).detach().numpy()
     return np.allclose(scores, result.predictions(row["anchor"], row["shared"])["clean"], atol=1e-5)
+
+
+def pyfunc(uri, store=None, **options):
+    """A model as MLflow itself loads it."""
+    import mlflow
+
+    with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=Store.at(store).uri):
+        return mlflow.pyfunc.load_model(uri, **options)
+
+
+def plain_pictures(images):
+    return images.pixels().mul(255).round().byte().permute(0, 2, 3, 1).numpy()
+
+
+def serves_as_logged(model, result, row, data):
+    scores = result.predictions(row["anchor"], row["shared"])["clean"]
+    return np.allclose(model.predict(plain_pictures(data.test.clean)), softmax(scores, axis=1), atol=1e-3)
 
 
 def free_port():

@@ -7,11 +7,21 @@ import warnings
 
 import pandas as pd
 import pytest
-from helpers import TINY, flags, free_port, mlflow_runs, predicts_as_logged, serving, stored_weights
+from helpers import (
+    TINY,
+    flags,
+    free_port,
+    mlflow_runs,
+    predicts_as_logged,
+    pyfunc,
+    serves_as_logged,
+    serving,
+    stored_weights,
+)
 from test_crashes import stop_at
 
 import shortcutloc as sl
-from shortcutloc.store.mirror import connection, logging
+from shortcutloc.store.mirror import logging
 from shortcutloc.store.mirror.tracker import Tracker
 from shortcutloc.store.stores import Store
 
@@ -72,20 +82,25 @@ def test_a_server_that_was_down_gets_the_result_later(store, tmp_path, monkeypat
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
     with pytest.warns(sl.ShortcutWarning, match="Cannot use MLflow"):
-        sl.localize(sets=[(1,)], **TINY)
+        sl.localize(sets=[(1,)], experiment="remote", **TINY)  # the copied database's own has local paths
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     options = ["--backend-store-uri", f"sqlite:///{store}/mlflow.db", "--host", "127.0.0.1", "--port", str(port)]
-    monkeypatch.setattr(connection, "EXPERIMENT", "remote")  # the copied database has ours, with local paths
     with (
         serving([sys.executable, "-m", "mlflow", "server", *options, "--workers", "1"], port),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("error", "Cannot use MLflow")
         result = sl.localize(sets=[(1,)], **TINY)
-        assert [run.info.status for run in mlflow_runs(None)[1]] == ["FINISHED"] * 5
+        assert [run.info.status for run in mlflow_runs(None, "remote")[1]] == ["FINISHED"] * 5
         (tmp_path / "elsewhere/mlruns").mkdir(parents=True)
         monkeypatch.chdir(tmp_path / "elsewhere")
-        assert predicts_as_logged(result, result.errors.iloc[1])
+        row, client = result.errors.iloc[1], mlflow_runs(None, "remote")[0]
+        assert row["shared"] == "1" and predicts_as_logged(result, row) and f"http://127.0.0.1:{port}" in repr(result)
+        (output,) = client.get_run(row["run_id"]).outputs.model_outputs
+        client.create_registered_model("digits")
+        client.create_model_version("digits", f"models:/{output.model_id}", model_id=output.model_id)
+        assert serves_as_logged(pyfunc("models:/digits/1"), result, row, sl.load_data(limit=96, test_limit=40))
+        assert predicts_as_logged(result, {**row, "run_id": "models:/digits/1"})
 
 
 def test_a_run_that_was_deleted_in_the_ui_is_logged_when_it_is_run_again(store, monkeypatch):
