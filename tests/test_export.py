@@ -109,7 +109,7 @@ def test_a_registered_model_gives_the_logged_predictions_after_the_store_has_mov
     client.create_model_version("digits", f"models:/{model.model_id}")
     moved = shutil.move(store, tmp_path / "moved")
     assert cli("runs", "--store", str(moved))[0] == 0
-    loaded = pyfunc("models:/digits/1", moved)
+    loaded, result = pyfunc("models:/digits/1", moved), sl.load_result(row["run_id"], moved)
     assert row["shared"] == "0+1+2" and serves_as_logged(loaded, result, row, data)
     assert loaded.metadata.metadata["classes"] == data.classes and loaded.metadata.signature.outputs.inputs[
         0
