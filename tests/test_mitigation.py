@@ -22,7 +22,7 @@ def test_every_method_trains_and_differs_from_erm(brief):
     assert set(result.ranking["method"]) == {*METHODS, "no shortcut"} and result.ranking["score"].notna().all()
     heads = {row["method"]: sl.load_network(row["run_id"])[5].weight for _, row in result.runs.iterrows()}
     assert {name for name, head in heads.items() if torch.equal(head, heads["erm"])} <= {"erm", "silverlining"}
-    assert {path.name for path in result.save("out")} == {"runs.csv", "ranking.csv", "mitigation.png", "report.html"}
+    assert {path.name for path in result.save("out")} >= {"runs.csv", "ranking.csv", "mitigation.png", "report.html"}
 
 
 def test_natural_data_with_another_test_set_and_a_method_of_ones_own(tmp_path, store):

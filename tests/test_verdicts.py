@@ -164,3 +164,13 @@ def test_seeds_without_a_shortcut_count_against_the_claim():
     assert "too noisy" in where(found, subject) and "mostly" not in where(found, subject)
     found, subject = localization(PLANTED, [0.5] * 9 + [-0.02], 2000)
     assert found.summary["encoding_seeds"].eq(9).all() and "mostly in block 2" in where(found, subject)
+
+
+def test_a_block_that_is_sure_only_jointly_is_said_to_be():
+    found, subject = localization([0, 0.45, 0.45, 0.1, 0, 0], [0.6] * 3, 4000, noise=0)
+    assert "could be zero" not in where(found, subject)
+    errors = found.errors.copy()
+    traded = (errors["anchor"] == "clean") & (errors["shared"] == "0+1")
+    errors.loc[traded, "clean_error"] += [-0.12, 0, 0.12]
+    text = where(estimate(errors, errors[["clean_error"]].to_numpy(), 6, units=4000), subject)
+    assert "encoded mostly in blocks 1 and 2" in text and "alone, the share of blocks 1 and 2 could be zero" in text
