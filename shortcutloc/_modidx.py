@@ -1860,6 +1860,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'shortcutloc/results/verdict.py'),
                                              'shortcutloc.results.verdict._no_claims': ( 'api/results/verdict.html#_no_claims',
                                                                                          'shortcutloc/results/verdict.py'),
+                                             'shortcutloc.results.verdict._only_jointly': ( 'api/results/verdict.html#_only_jointly',
+                                                                                            'shortcutloc/results/verdict.py'),
                                              'shortcutloc.results.verdict._outside': ( 'api/results/verdict.html#_outside',
                                                                                        'shortcutloc/results/verdict.py'),
                                              'shortcutloc.results.verdict.cautions': ( 'api/results/verdict.html#cautions',
