@@ -451,6 +451,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'shortcutloc/commands/evaluate.py'),
                                                'shortcutloc.commands.evaluate._readable': ( 'api/commands/evaluate.html#_readable',
                                                                                             'shortcutloc/commands/evaluate.py'),
+                                               'shortcutloc.commands.evaluate._units': ( 'api/commands/evaluate.html#_units',
+                                                                                         'shortcutloc/commands/evaluate.py'),
                                                'shortcutloc.commands.evaluate._verdict': ( 'api/commands/evaluate.html#_verdict',
                                                                                            'shortcutloc/commands/evaluate.py'),
                                                'shortcutloc.commands.evaluate.evaluate': ( 'api/commands/evaluate.html#evaluate',
