@@ -7,6 +7,7 @@ website:
           - guides/tutorial.ipynb
           - guides/method.ipynb
           - guides/own-data.ipynb
+          - guides/finding.ipynb
           - guides/studies.ipynb
           - guides/removing.ipynb
           - guides/mlflow.ipynb

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..audit.found import is_found
 from ..common.checks import check_format, choose
 from ..common.hashing import digest
 from ..common.messages import Caller, InputError, called_from, flag, some
@@ -77,14 +78,15 @@ def _resolved(key: str, value: Any, declared: Option, folder: Path) -> Any:
         return re.sub(r"[^+(]+\.py(?=:\w)", lambda file: _placed(file[0].strip(), key, folder), value)
     return _placed(value, key, folder, declared.path == "input")
 
-# %% ../../nbs/api/studies/files.ipynb #71b3bd99
+# %% ../../nbs/api/studies/files.ipynb #25753837
 def _checked(setting: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     declared = {name: about for name, (_, _, about) in declarations(KINDS[setting["command"]].takes).items()}
     declared |= {"method": declared["methods"]} if "methods" in declared else {}
     resolved = {k: _resolved(k, v, declared[k], folder) if k in declared else v for k, v in setting.items()}
     options = StudyJob("", "", resolved, 0).options
     model_label(options.model)
-    parse_skews(options.skew or "none")
+    if options.skew and not is_found(options.skew):
+        parse_skews(options.skew)
     return resolved
 
 # %% ../../nbs/api/studies/files.ipynb #4c65e9de

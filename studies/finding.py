@@ -1,0 +1,239 @@
+"""The measurements of `audit`, `--skew found` and `transplant` on the results page.
+
+    python studies/finding.py FOLDER PART [PART ...]
+
+FOLDER holds what the part needs of: `pneumoniamnist-subset.npz` (the MedMNIST layout), `nih-xrays.npz` (`images`, `labels` and
+`patients`), `cifar10/` (parquet files) and `kvasir-seg.zip` (`images/` and `masks/`). The parts are the functions in `PARTS`.
+"""
+
+import io
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+
+import shortcutloc as sl
+from shortcutloc.audit.following import follow
+from shortcutloc.audit.samples import draw_sample
+from shortcutloc.training.evaluation import predict
+
+SEEDS = range(3)
+
+
+def tint(image, attribute):
+    return image * (1 - 0.15 * torch.eye(3)[2 * attribute])[:, None, None]
+
+
+def noise(image, attribute, rng):
+    return (image + torch.from_numpy(rng.normal(0, 0.04 * attribute, image.shape[1:]))).clamp(0, 1)
+
+
+def stamp(image, attribute):
+    "A dashed line, as of burnt-in text, near the lower edge of one class."
+    side = image.shape[-1]
+    image[:, side - side // 8 : side - side // 16, side // 3 : 2 * side // 3 : 2] += attribute
+    return image.clamp(0, 1)
+
+
+def logo(image, attribute):
+    "A half-transparent cross in the upper right corner: upright or slanted."
+    side = image.shape[-1] // 4
+    middle = (torch.arange(side) == side // 2).float()
+    cross = (
+        torch.maximum(torch.eye(side), torch.eye(side).flip(0)) if attribute else torch.maximum(middle, middle[:, None])
+    )
+    image[:, :side, -side:] += 0.6 * cross * (1 - image[:, :side, -side:])
+    return image
+
+
+def sepia(image, attribute):
+    return image * torch.tensor([1, 0.9, 0.7])[:, None, None] ** attribute
+
+
+def dimmed(image, attribute):
+    return image * 0.7**attribute
+
+
+def speckle(image, attribute, rng):
+    return (image + torch.from_numpy(rng.uniform(-0.1, 0.1, image.shape) * attribute)).clamp(0, 1)
+
+
+KINDS = {"marker": "region", "watermark": "region", "tint": "palette", "brightness": "palette", "noise": "grain"}
+FIRST_CUES = dict(zip(KINDS, ["marker", "watermark", tint, "brightness", noise]))
+LATER_CUES = dict(zip(KINDS, [stamp, logo, sepia, dimmed, speckle]))
+
+
+def first_data(folder):
+    nih = np.load(folder / "nih-xrays.npz")
+    return {
+        "X-rays": {"data": folder / "pneumoniamnist-subset.npz"},
+        "NIH X-rays": {"data": (nih["images"], nih["labels"], None, nih["patients"]), "size": 32},
+        "cats and dogs": {"data": folder / "cifar10", "classes": "cat,dog", "limit": 2000, "test_limit": 400},
+    }
+
+
+def kvasir(folder):
+    "Frames at 64 px, in two classes: a polyp of more or of less than the median area."
+    with zipfile.ZipFile(folder / "kvasir-seg.zip") as archive:
+        names = sorted(name for name in archive.namelist() if "/images/" in name and name.endswith(".jpg"))
+        images, masks = (
+            np.stack(
+                [
+                    Image.open(io.BytesIO(archive.read(n.replace("images", kind)))).convert("RGB").resize((64, 64))
+                    for n in names
+                ]
+            )
+            for kind in ("images", "masks")
+        )
+    areas = masks.mean((1, 2, 3))
+    return images, (areas > np.median(areas)).astype(int)
+
+
+def planted(name, options, cue, skew, seed):
+    "One search, with the cue on 95% of the pictures. It is learned if the network gets most counter-shortcut pictures wrong."
+    data = sl.load_data(**options, skew=skew, clean_cue="none", frequency=0.95, digits="built-in", data_seed=seed)
+    result = follow(draw_sample(data.train.skewed, data.train.units, seed))
+    row = {"data": name, "cue": cue, "seed": seed, "found": result.strongest.kind if result.strongest else "nothing"}
+    row |= {found.kind: found.follow.value for found in result.findings}
+    if data.paired and result.trials:
+        right = predict(result.trials.network, data.test.counter).argmax(1) == data.test.counter.labels
+        row |= {"counter_accuracy": right.mean(), "learned": right.mean() < 0.5}
+    return row | {"right": row["found"] == KINDS.get(cue, "nothing")}
+
+
+def detection(sets, cues):
+    cases = [(name, options, *cue) for name, options in sets.items() for cue in {"none": "none", **cues}.items()]
+    return [planted(*case, seed) for case in cases for seed in SEEDS]
+
+
+def cues(folder):
+    "Planted cues on the data that the thresholds were fixed on."
+    ten = {"CIFAR-10": {"data": folder / "cifar10", "limit": 4000, "test_limit": 400}}
+    return detection(first_data(folder), FIRST_CUES) + detection(ten, {"watermark": "watermark"})
+
+
+def held_out(folder):
+    "Other cues on other data."
+    sets = {"Kvasir": {"data": kvasir(folder)}, "digits 3 and 5": {"data": "colored-mnist", "classes": "3,5"}}
+    return detection(sets, LATER_CUES)
+
+
+def write_table(out, images, labels, **columns):
+    "PNG files and their table."
+    names = [f"{number}.png" for number in range(len(images))]
+    for name, image in zip(names, images):
+        Image.fromarray(image).save(out / name)
+    pd.DataFrame({"file": names, "label": labels, **columns}).to_csv(out / "labels.csv", index=False)
+    return out / "labels.csv"
+
+
+def pictures(options):
+    images = sl.load_data(**options).train.skewed
+    return images.pixels().mul(255).round().byte().permute(0, 2, 3, 1).numpy(), images.labels
+
+
+def shuffled(folder):
+    "Whole audits of 250 files with shuffled labels, half of them with a marker, and all with two columns."
+    sets, rows = [pictures(o | {"skew": skew}) for o in first_data(folder).values() for skew in ("none", "marker")], []
+    for number in range(100):
+        rng = np.random.default_rng(number)
+        images, labels = sets[number % len(sets)]
+        some = rng.choice(len(images), 250, replace=False)
+        with tempfile.TemporaryDirectory() as out:
+            columns = {"site": rng.choice(list("ABC"), 250), "age": rng.integers(20, 90, 250)}
+            table = write_table(Path(out), images[some], rng.permutation(labels[some]), **columns)
+            findings = sl.audit(table, cache=out).findings
+        rows.append({"audit": number, "flagged": " ".join(findings["kind"][findings["flagged"]])})
+    return pd.DataFrame(rows).groupby("flagged").size().reset_index(name="audits")
+
+
+def hospitals(folder):
+    "NIH's adults and PneumoniaMNIST's children, where nine in ten of each class come from one of them."
+    nih, children, rows = np.load(folder / "nih-xrays.npz"), np.load(folder / "pneumoniamnist-subset.npz"), []
+    adults = np.stack([Image.fromarray(image).convert("L").resize((28, 28)) for image in nih["images"]])
+    sources = {"adults": (adults, nih["labels"]), "children": (children["train_images"], children["train_labels"])}
+    counts = {("adults", 0): 360, ("adults", 1): 40, ("children", 0): 40, ("children", 1): 360}
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        parts = [rng.permutation(sources[s][0][sources[s][1].ravel() == y])[:n] for (s, y), n in counts.items()]
+        hospital, labels = (np.repeat(values, list(counts.values())) for values in zip(*counts))
+        with tempfile.TemporaryDirectory() as out:
+            table = write_table(Path(out), np.concatenate(parts), labels, hospital=hospital)
+            findings = sl.audit(table, cache=out, data_seed=seed).findings
+        rows.append(findings.assign(seed=seed).drop(columns="skew"))
+    return pd.concat(rows)
+
+
+def cost(folder):
+    "The command on files of 64 px, with an empty cache. Memory is the peak of the largest audit so far."
+    options = {"data": folder / "cifar10", "classes": "cat,dog,deer,horse", "skew": "marker", "frequency": 0.95}
+    (images, labels), rows = pictures(options), []
+    for count in (2000, 20000):
+        with tempfile.TemporaryDirectory() as out:
+            larger = [np.asarray(Image.fromarray(image).resize((64, 64))) for image in images[:count]]
+            table = write_table(Path(out), larger, labels[:count])
+            before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+            command = [sys.executable, "-m", "shortcutloc", "audit", table, "--cache", out, "--out", f"{out}/out"]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            seconds, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
+        used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        rows.append({"pictures": count, "seconds": seconds, "cpu_seconds": used, "gb": after.ru_maxrss / 1e6})
+    return rows
+
+
+def painted(folder):
+    watermark = {"skew": "watermark", "digits": "built-in", "limit": 6000, "test_limit": 2000}
+    return {"coloured MNIST": sl.load_data("colored-mnist"), "CIFAR-10": sl.load_data(folder / "cifar10", **watermark)}
+
+
+def twins(folder):
+    "`localize` on the painted twins, and on twins that are found from the skewed pictures alone."
+    rows = []
+    for name, data in painted(folder).items():
+        alone = {
+            split: (pairs.skewed.pixels(), pairs.skewed.labels)
+            for split, pairs in (("train", data.train), ("test", data.test))
+        }
+        for each in (data, sl.load_data(alone, skew="found")):
+            result = sl.localize(each, "small-cnn", epochs=4, track=False, keep_weights=False)
+            errors = result.errors.query("shared == 'all'").groupby("anchor")["clean_error"].mean() * 100
+            shares = result.summary.query("view == 'prefix'")
+            blocks = {measure: shares[measure] @ shares["block"] for measure in ("encoding", "forgetting")}
+            rows.append(
+                {
+                    "data": name,
+                    "skew": each.settings["skew"],
+                    **errors,
+                    "gap": errors["skewed"] - errors["clean"],
+                    **blocks,
+                }
+            )
+    return rows
+
+
+def transplant(folder):
+    "The share of the gap that `transplant` closes, on the painted clean test set."
+    rows = []
+    for name, data in painted(folder).items():
+        runs = sl.mitigate(data, "small-cnn", methods="transplant", epochs=4, track=False, keep_weights=False).runs
+        errors = 100 * (1 - runs.pivot(index="seed", columns="method", values="clean_accuracy"))
+        closed = (errors["erm"] - errors["transplant"]) / (errors["erm"] - errors["no shortcut"])
+        rows.append(errors.assign(closed=100 * closed).agg(["mean", "sem"]).reset_index().assign(data=name))
+    return pd.concat(rows)
+
+
+PARTS = {part.__name__: part for part in (cues, held_out, shuffled, hospitals, cost, twins, transplant)}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or not set(sys.argv[2:]) <= set(PARTS):
+        sys.exit(f"{__doc__}\nParts: {', '.join(PARTS)}")
+    for part in sys.argv[2:]:
+        print(part, pd.DataFrame(PARTS[part](Path(sys.argv[1]))).round(2).to_string(index=False), sep="\n", flush=True)

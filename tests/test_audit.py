@@ -1,0 +1,255 @@
+"""The audit, twins of a found cue, and the method that trains on them."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pydicom
+import pytest
+import torch
+from helpers import picture
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+
+import shortcutloc as sl
+from shortcutloc.data.batches import Batches
+from shortcutloc.data.transplants import fresh_twins, moves_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
+CORNER = "region(left=0, top=0, width=1/4, height=1/4)"
+QUICK = {"seeds": 1, "track": False, "keep_weights": False, "device": "cpu"}
+
+
+def blobs(count=200, cue=None, seed=0):
+    """Smooth pictures of 16 px that say nothing of their class, unless it gives them a cue."""
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 2
+    coarse = torch.from_numpy(rng.uniform(0.3, 0.6, (count, 3, 4, 4)))
+    images, second = nn.functional.interpolate(coarse, 16, mode="bilinear").numpy(), labels == 1
+    if cue == "region":
+        images[second, :, 1:3, 1:3] = images[~second, :, 13:15, 13:15] = 1
+    if cue == "palette":
+        images[second, 0] += 0.25
+    if cue == "grain":
+        images[second] += rng.normal(0, 0.06, images[second].shape)
+    return images.clip(0, 1), labels
+
+
+def as_files(root, images, labels, sizes=None, **columns):
+    """Class folders in `root`, and a table of them beside it."""
+    names = [f"{root.name}/{'ab'[label]}/{number}.png" for number, label in enumerate(labels)]
+    for name, image, size in zip(names, images, [16] * len(names) if sizes is None else sizes):
+        (root.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        pixels = (255 * image.transpose(1, 2, 0)).round().astype(np.uint8)
+        Image.fromarray(pixels).resize((size, size)).save(root.parent / name, compress_level=0)
+    pd.DataFrame({"file": names, "label": labels, **columns}).to_csv(root.with_suffix(".csv"), index=False)
+    return root.with_suffix(".csv")
+
+
+def flagged(result):
+    return result.findings[result.findings["flagged"]]
+
+
+def pasted(output):
+    words = shlex.split(re.search(r"Next: .*\n(.*)", output)[1])
+    return words[1 + next(index for index, word in enumerate(words) if word.endswith("shortcutloc")) :]
+
+
+class Reads(nn.Module):
+    """Says class 1 where the lower right corner is dark, whatever else is there."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        score = self.scale * (x[..., 13:15, 13:15].mean((1, 2, 3)) - 1.5)
+        return torch.stack([score, -score], 1)
+
+
+def test_a_twin_has_its_donors_region_and_donors_keep_to_their_split():
+    values = np.arange(120)
+    parts = {"train": slice(80), "val": slice(80, 100), "test": slice(100, 120)}
+    images = np.broadcast_to(values[:, None, None], (120, 16, 16)).astype(np.uint8)
+    data = sl.load_data({split: (images[rows], values[rows] % 3) for split, rows in parts.items()}, skew=CORNER)
+    for split, rows in parts.items():
+        pairs = getattr(data, split)
+        for twins in filter(None, (pairs.clean, pairs.fully_skewed, pairs.counter)):
+            pixels = (255 * twins.pixels()).round().long().numpy()
+            donors = pixels[:, 0, 0, 0]
+            assert (pixels[:, :, :4, :4].T == donors).all() and (pixels[:, :, 4:].T == twins.rows).all()
+            assert set(donors) <= set(values[rows]) and (donors != twins.rows).all()
+            assert (donors % 3 == twins.attributes).all()
+    assert (data.test.counter.attributes != data.test.counter.labels).all()
+
+
+def test_the_fingerprint_follows_the_region_and_not_its_spelling():
+    spellings = [CORNER, "region(height=0.25, width=0.25, top=0, left=0)", CORNER.replace("left=0", "left=0.5")]
+    first, same, *others = (sl.load_data(blobs(40), skew=s).fingerprint for s in [*spellings, "palette", "grain"])
+    assert first == same and len({first, *others}) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"skew": "region"}, "needs its left, top, width, height"),
+        ({"skew": "region(left=0.9, top=0, width=0.2, height=1)"}, "reaches past"),
+        ({"skew": "region(left=0, top=0, width=8, height=8)"}, "at most 1"),
+        ({"skew": "palette", "clean_cue": "none"}, "cannot remove"),
+        ({"skew": "sampling+grain"}, "joined with sampling"),
+        ({"skew": "found+marker"}, "stands alone"),
+        ({"skew": "found"}, "found no cue that can be moved: the network is not surely better than chance"),
+    ],
+)
+def test_twins_that_cannot_be_made_are_refused(options, message):
+    with pytest.raises(sl.InputError, match=message):
+        sl.load_data((*blobs(80), np.arange(80) // 2 % 2), **options)
+
+
+def test_fresh_twins_have_new_donors_of_even_classes_and_repeat_by_step():
+    labels = (np.arange(400) % 10 == 0).astype(int)
+    images = sl.load_data((np.broadcast_to(labels[:, None, None], (400, 8, 8)).astype(float), labels), normalize="none")
+    batches = Batches([fresh_twins(images.train.skewed, moves_of(CORNER))], 320, 2, seed=0)
+    first, second = (batch.inputs[0][batch.index.argsort(), 0, 0, 0] for batch in batches)
+    assert 0.4 < first.mean() < 0.6 and 0.4 < (first != second).float().mean() < 0.6
+    assert torch.equal(batches[1].inputs[0], batches[1].inputs[0])
+
+
+@pytest.mark.parametrize("cue", ["palette", "grain"])
+def test_a_planted_cue_is_the_strongest_finding(cue):
+    best = sl.audit(blobs(cue=cue)).findings.iloc[0]
+    assert (best["kind"], best["skew"], best["flagged"]) == (cue, cue, True)
+    assert 0.5 < best["follow_low"] < best["follow"] <= best["follow_high"]
+
+
+def test_from_a_folder_to_blocks_by_the_printed_command(cli, tmp_path):
+    as_files(tmp_path / "my scans", *blobs(cue="region"))
+    status, output, _ = cli("audit", "my scans")
+    findings = pd.read_csv("results/audit/findings.csv")
+    assert status == 0 and findings.columns[:6].tolist() == ["kind", "cue", "auc", "follow", "flagged", "skew"]
+    assert sorted(findings["cue"][0].split(" and ")) == ["bottom right", "top left"]
+    assert Path("results/audit/report.html").read_text("utf-8").count("<img") >= 2
+    assert pasted(output) == ["localize", "my scans", "--skew", "found"]
+    assert cli(*pasted(output), "--seeds", "1", "--epochs", "1", "--no-track")[0] == 0
+    Path("study.toml").write_text('seeds = 1\n[settings]\ndata = "my scans"\nskew = "found"')
+    assert cli("study", "study.toml", "--dry-run")[0] == 0
+    anew = sl.load_data("my scans", skew="found", cache=tmp_path / "empty cache")
+    assert anew.settings["skew"] == findings["skew"][0]
+
+
+def test_found_sees_the_training_pictures_alone(tmp_path):
+    data = {"train": blobs(cue="palette"), "test": blobs(400, "region", seed=1)}
+    assert sl.load_data(data, skew="found", cache=tmp_path).settings["skew"] == "palette"
+    (kept,) = tmp_path.glob("found/*.json")
+    kept.write_text("{")
+    assert sl.load_data(data, skew="found", cache=tmp_path).settings["skew"] == "palette"
+
+
+def test_the_users_network_is_asked_and_left_as_it_was():
+    images, labels = blobs(cue="region")
+    images[labels == 1, 0] = (images[labels == 1, 0] + 0.2).clip(0, 1)
+    network = Reads().train()
+    result = sl.audit((images, labels), network)
+    movable = flagged(result).dropna(subset="skew")
+    assert movable[["kind", "cue", "follow"]].values.tolist() == [["region", "bottom right", 1]]
+    assert result.findings.query("kind == 'palette'")["auc"].item() > 0.95
+    assert f"skew='{movable['skew'].item()}'" in repr(result) and network.training
+
+
+def test_weights_are_read_and_a_network_at_chance_is_not_asked():
+    network = sl.load_model("small-cnn", 2)
+    nn.init.zeros_(network[5].weight)
+    save_file(network.state_dict(), "weights.safetensors")
+    with pytest.warns(sl.ShortcutWarning, match="balanced accuracy 50%"):
+        result = sl.audit(blobs(cue="palette"), weights="weights.safetensors")
+    assert result.findings["follow"].isna().all() and "palette" not in set(flagged(result)["kind"])
+
+
+def test_pictures_that_say_nothing_flag_nothing_and_get_no_clean_bill(tmp_path):
+    rng = np.random.default_rng(0)
+    result = sl.audit(as_files(tmp_path / "scans", *blobs(), **{f"c{n}": rng.integers(4, size=200) for n in range(30)}))
+    assert flagged(result).empty and "does not rule a shortcut out" in result.verdict
+    assert (result.findings["kind"] == "column").sum() == 30
+
+
+def test_columns_are_scored_unless_they_restate_or_identify(cli, tmp_path):
+    (images, labels), rng = blobs(400), np.random.default_rng(0)
+    site, old = (labels ^ (rng.random(400) < 0.15) for _ in range(2))
+    images[site == 1, 2] += 0.2
+    columns = {"<b>site": np.array(["=north", "south"])[site], "age": 20 + 40 * old + rng.integers(30, size=400)}
+    columns |= {"diagnosis": np.array(["well", "ill"])[labels], "number": np.argsort(np.argsort(labels))}
+    table = as_files(tmp_path / "scans", images, labels, **columns)
+    with pytest.warns(sl.ShortcutWarning, match="may restate it: diagnosis\\."):
+        result = sl.audit(table, Reads())
+    found = result.findings.query("kind == 'column'").set_index("cue")
+    assert sorted(found.index) == ["<b>site", "age"] and found["flagged"].all()
+    assert found["detectability_low"]["<b>site"] > 0.7 > found["detectability"]["age"]
+    assert "Unique to each row, and left out: number" in repr(result)
+    assert "<b>site" not in result.save("out")[-1].read_text("utf-8")
+
+    pd.read_csv(table).drop(columns="<b>site").to_csv(table, index=False)
+    twins = eval(re.search(r"Next: .*\n *sl.localize(.*)", repr(sl.audit(table, Reads())))[1].join(["sl.load_data", ""]))
+    assert twins.paired and 49 < float(twins.options.bins) <= 60
+
+
+def test_picture_size_is_flagged_and_becomes_an_attribute(cli, tmp_path):
+    images, labels = blobs()
+    as_files(tmp_path / "mixed", images, labels, np.where(labels ^ (np.arange(200) // 2 % 5 == 0), 24, 16))
+    result = sl.audit("mixed", Reads(), size=16)
+    assert {"width", "height"} <= set(flagged(result)["cue"]) and "leak" not in set(flagged(result)["kind"])
+    assert "sl.localize('mixed', size=16, attribute='file:width')" in repr(result)
+    assert sl.load_data("mixed", attribute="file:width").attributes == ["16", "24"]
+
+    as_files(tmp_path / "apart", images, labels, np.where(labels, 24, 16))
+    result = sl.audit("apart", Reads(), size=16)
+    assert "no other class has the width of class a" in set(flagged(result)["cue"])
+    assert "No twins can be sampled" in repr(result)
+    assert "Did you mean 'width'" in cli("preview", "mixed", "--attribute", "file:widht")[2]
+
+
+def test_a_scanners_make_is_flagged_and_no_patient_is_named(tmp_path):
+    header = pydicom.dcmread(Path(pydicom.__file__).parent / "data/test_files/MR_small.dcm")
+    for number in range(120):
+        header.Manufacturer, header.PatientName = ["Acme", "Bolt"][number % 2 ^ (number < 12)], "Secret^Name"
+        header.PixelData = np.random.default_rng(number).integers(999, size=(64, 64), dtype=np.int16).tobytes()
+        (folder := tmp_path / "scans" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        header.save_as(folder / f"{number}.dcm")
+    result = sl.audit("scans", Reads(), size=16)
+    assert flagged(result)[["kind", "cue"]].values.tolist() == [["file", "Manufacturer"]]
+    assert not any("Secret" in path.read_text("utf-8") for path in result.save("out"))
+    assert sl.load_data("scans", attribute="file:manufacturer", skew="none").attributes == ["Acme", "Bolt"]
+
+
+def test_recompressed_copies_across_the_splits_are_listed(tmp_path):
+    images, labels = blobs(120)
+    as_files(tmp_path / "scans" / "train", images[:80], labels[:80]).unlink()
+    as_files(tmp_path / "scans" / "test", images[80:], labels[80:]).unlink()
+    Image.open("scans/train/b/7.png").resize((40, 40)).save("scans/test/b/again.jpg", quality=90)
+    result = sl.audit("scans", Reads(), size=16)
+    assert flagged(result)["cue"].tolist() == ["1 of 41 test pictures have a copy in training"]
+    result.save("out")
+    assert [Path(name).name for name in pd.read_csv("out/copies.csv").iloc[0]] == ["again.jpg", "7.png"]
+
+
+def test_a_handful_of_pictures_is_audited_without_a_claim(tmp_path):
+    for number in range(6):
+        picture(tmp_path / "few" / "ab"[number % 2] / f"{number}.png", value=(number % 2 * 200, number, 0))
+    assert flagged(sl.audit("few")).empty
+
+
+def test_transplant_removes_a_cue_that_it_was_not_told_of():
+    options = {"classes": "0,1", "skew": "marker(size=1/7)", "frequency": 1, "limit": 200, "test_limit": 100}
+    runs = sl.mitigate(**options, methods="transplant", epochs=10, **QUICK).runs.set_index("method")
+    assert runs["counter_accuracy"]["transplant"] > 0.9 > runs["counter_accuracy"]["erm"]
+
+
+def test_transplant_with_no_cue_is_erm_and_says_so():
+    result = sl.mitigate(blobs(80), methods="transplant", epochs=1, **QUICK)
+    assert result.runs["test_auc"].nunique() == 1 and "No cue that can be moved" in repr(result)
+
+
+def test_plain_xrays_have_no_movable_cue(samples):
+    findings = sl.audit(samples / "pneumoniamnist-subset.npz").findings.dropna(subset="skew")
+    assert findings["follow"].notna().all() and not findings["flagged"].any()
