@@ -147,13 +147,13 @@ def test_found_sees_the_training_pictures_alone(tmp_path):
     assert sl.load_data(data, skew="found", cache=tmp_path).settings["skew"] == "palette"
 
 
-def test_the_users_network_is_asked_and_left_as_it_was():
+def test_the_users_network_is_asked_and_the_mark_it_ignores_moves_too():
     images, labels = blobs(cue="region")
     images[labels == 1, 0] = (images[labels == 1, 0] + 0.2).clip(0, 1)
     network = Reads().train()
     result = sl.audit((images, labels), network)
     movable = flagged(result).dropna(subset="skew")
-    assert movable[["kind", "cue", "follow"]].values.tolist() == [["region", "bottom right", 1]]
+    assert movable[["kind", "cue", "follow"]].values.tolist() == [["region", "bottom right and top left", 1]]
     assert result.findings.query("kind == 'palette'")["auc"].item() > 0.95
     assert f"skew='{movable['skew'].item()}'" in repr(result) and network.training
 
