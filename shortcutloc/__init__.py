@@ -16,6 +16,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from shortcutloc.analysis.contributions import contributions as contributions
+    from shortcutloc.commands.audit import audit as audit
     from shortcutloc.commands.bench import bench as bench
     from shortcutloc.commands.clean import clean as clean
     from shortcutloc.commands.evaluate import evaluate as evaluate
@@ -51,6 +52,7 @@ _HOMES = {
     "contributions": "analysis.contributions",
     "Method": "mitigation.jobs",
     "Cleaner": "mitigation.cleaner",
+    "audit": "commands.audit",
     "preview": "commands.preview",
     "evaluate": "commands.evaluate",
     "localize": "commands.localize",

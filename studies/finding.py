@@ -2,8 +2,8 @@
 
     python studies/finding.py FOLDER PART [PART ...]
 
-FOLDER holds what the part needs of: `pneumoniamnist-subset.npz` (the MedMNIST layout), `nih-xrays.npz` (`images`, `labels` and
-`patients`), `cifar10/` (parquet files) and `kvasir-seg.zip` (`images/` and `masks/`). The parts are the functions in `PARTS`.
+FOLDER holds what the part needs of: `pneumoniamnist-subset.npz` (the MedMNIST layout), `nih-xrays.npz` (`images`,
+`labels` and `patients`), `cifar10/` (parquet files) and `kvasir-seg.zip` (`images/` and `masks/`).
 """
 
 import io
@@ -98,7 +98,7 @@ def kvasir(folder):
 
 
 def planted(name, options, cue, skew, seed):
-    "One search, with the cue on 95% of the pictures. It is learned if the network gets most counter-shortcut pictures wrong."
+    "One search, with the cue on 95% of the pictures. It is learned if most counter-shortcut pictures are then wrong."
     data = sl.load_data(**options, skew=skew, clean_cue="none", frequency=0.95, digits="built-in", data_seed=seed)
     result = follow(draw_sample(data.train.skewed, data.train.units, seed))
     row = {"data": name, "cue": cue, "seed": seed, "found": result.strongest.kind if result.strongest else "nothing"}

@@ -79,7 +79,7 @@ def test_a_twin_has_its_donors_region_and_donors_keep_to_their_split():
         for twins in filter(None, (pairs.clean, pairs.fully_skewed, pairs.counter)):
             pixels = (255 * twins.pixels()).round().long().numpy()
             donors = pixels[:, 0, 0, 0]
-            assert (pixels[:, :, :4, :4].T == donors).all() and (pixels[:, :, 4:].T == twins.rows).all()
+            assert (donors == pixels[:, :, :4, :4].T).all() and (twins.rows == pixels[:, :, 4:].T).all()
             assert set(donors) <= set(values[rows]) and (donors != twins.rows).all()
             assert (donors % 3 == twins.attributes).all()
     assert (data.test.counter.attributes != data.test.counter.labels).all()
@@ -190,7 +190,8 @@ def test_columns_are_scored_unless_they_restate_or_identify(cli, tmp_path):
     assert "<b>site" not in result.save("out")[-1].read_text("utf-8")
 
     pd.read_csv(table).drop(columns="<b>site").to_csv(table, index=False)
-    twins = eval(re.search(r"Next: .*\n *sl.localize(.*)", repr(sl.audit(table, Reads())))[1].join(["sl.load_data", ""]))
+    call = re.search(r"Next: .*\n *(.*)", repr(sl.audit(table, Reads())))[1]
+    twins = eval(call.replace("sl.localize", "sl.load_data"))
     assert twins.paired and 49 < float(twins.options.bins) <= 60
 
 
@@ -234,7 +235,7 @@ def test_recompressed_copies_across_the_splits_are_listed(tmp_path):
 
 
 def test_a_handful_of_pictures_is_audited_without_a_claim(tmp_path):
-    for number in range(6):
+    for number in range(10):
         picture(tmp_path / "few" / "ab"[number % 2] / f"{number}.png", value=(number % 2 * 200, number, 0))
     assert flagged(sl.audit("few")).empty
 
@@ -247,7 +248,8 @@ def test_transplant_removes_a_cue_that_it_was_not_told_of():
 
 def test_transplant_with_no_cue_is_erm_and_says_so():
     result = sl.mitigate(blobs(80), methods="transplant", epochs=1, **QUICK)
-    assert result.runs["test_auc"].nunique() == 1 and "No cue that can be moved" in repr(result)
+    records = [path.read_text("utf-8") for path in Path("mlruns").glob("runs/*/*.json")]
+    assert result.runs["test_auc"].nunique() == 1 and sum("No cue that can be moved" in text for text in records) == 1
 
 
 def test_plain_xrays_have_no_movable_cue(samples):

@@ -20,6 +20,7 @@ from tqdm import tqdm
 import shortcutloc
 from .options import parameters
 from ..common.messages import Caller, InputError, Stopped, called_from
+from ..options.auditing import AuditOptions
 from ..options.cleaning import CleanOptions
 from ..options.commands import BenchOptions, InterveneOptions, LocalizeOptions
 from ..options.comparing import EvaluateOptions, MitigateOptions
@@ -83,7 +84,8 @@ def localize(
     function: Callable = shortcutloc.localize_cleaned if after_cleaning else shortcutloc.localize
     _produce(function, out or Path("results", "localize"), {"data": LocalizeOptions.data} | options)
 
-# %% ../../nbs/api/cli/commands.ipynb #cfa65f41
+# %% ../../nbs/api/cli/commands.ipynb #ccb93f2e
+_producing("audit", AuditOptions, "Find what tells the class on its own, and what a network follows.")
 _producing("preview", DataOptions, "Draw clean and skewed twins, and count the groups. Trains nothing.")
 _producing("evaluate", EvaluateOptions, "Score trained weights by group and on the three test sets.")
 _producing("intervene", InterveneOptions, "Change one block's learning rate or weight decay, or freeze the others.")

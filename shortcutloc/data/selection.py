@@ -19,6 +19,7 @@ from ..common.messages import InputError, flag, some
 from .catalogue import find_data
 from .columns import listed, numbers_of
 from .pictures import join_pictures
+from .properties import FILE_PREFIX, file_attribute
 from .readers import Listing
 from .splitting import check_listing, for_scoring, in_order, with_splits, with_validation
 from .tables import TABLE_SUFFIXES, plain_numbers, table_kind
@@ -79,7 +80,7 @@ def _one_spelling(parts: Sequence[Listing], notes: list[str]) -> list[Listing]:
     tables = [p.table.assign(**{r: plain_numbers(p.table[r]) for r in mixed if r in p.table}) for p in parts]
     return [replace(part, table=table) for part, table in zip(parts, tables)]
 
-# %% ../../nbs/api/data/selection.ipynb #4174f0a3
+# %% ../../nbs/api/data/selection.ipynb #1d293375
 def _labelled(parts: Sequence[Listing], options: DataOptions, notes: list[str]) -> list[Listing]:
     notes += [note for part in parts for note in part.notes]
     parts = _one_spelling([_without_hidden_test(part, notes) for part in parts], notes)
@@ -89,6 +90,9 @@ def _labelled(parts: Sequence[Listing], options: DataOptions, notes: list[str]) 
     elif options.classes is None and (shared := sorted(name for name, count in findings.items() if count > 1)):
         remedy = f"Choose one against the rest, as in {flag('positive', shared[0])}"
         raise InputError(f"A picture may have several findings here: {some(sorted(findings), 20)}. {remedy}.")
+    if options.attribute and options.attribute.startswith(FILE_PREFIX):
+        values = [file_attribute(part.pictures, part.table.index.to_numpy(), options.attribute) for part in parts]
+        parts = [replace(part, table=part.table.assign(attribute=each)) for part, each in zip(parts, values)]
     return [_binned(part, options.bins) if options.bins is not None else part for part in parts]
 
 # %% ../../nbs/api/data/selection.ipynb #6b5fb56a

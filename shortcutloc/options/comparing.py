@@ -22,9 +22,21 @@ class EvaluateOptions(NetworkOptions, DataOptions):
 
     data: Any = field()
 
-# %% ../../nbs/api/options/comparing.ipynb #94944bbf
+# %% ../../nbs/api/options/comparing.ipynb #1e832b97
 METHOD_NAMES = [
-    *["erm", "silverlining", "balanced-erm", "groupdro", "subg", "grl", "dfr", "sd", "margin-control", "sifer"],
+    *[
+        "erm",
+        "silverlining",
+        "transplant",
+        "balanced-erm",
+        "groupdro",
+        "subg",
+        "grl",
+        "dfr",
+        "sd",
+        "margin-control",
+        "sifer",
+    ],
     *["masktune", "jtt", "lff", "cutmix", "mixup", "colour-jitter", "brightness-jitter", "naive-masking"],
 ]
 

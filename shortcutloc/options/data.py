@@ -56,7 +56,7 @@ class DataOptions(Options):
         "random", "Clean images carry a random cue, or none.", one_of("random", "none"), InKey.ALWAYS
     )
     label: str | None = option(None, "The column of labels, or one-hot columns: a,b,c.", key=InKey.ALWAYS)
-    attribute: str | None = option(None, "The column of attributes.", key=InKey.ALWAYS)
+    attribute: str | None = option(None, "The column of attributes, or a file property: file:width.", key=InKey.ALWAYS)
     group: str | None = option(
         None, "The column of patients or sources; each stays on one side of the split.", key=InKey.DERIVED
     )

@@ -39,6 +39,9 @@ from ..store.record import Record
 # %% auto #0
 __all__ = ['ranking_score', 'redrawn_scores', 'MethodRun']
 
+# %% ../../nbs/api/runs/methods.ipynb #673304f4
+from . import transplanting  # noqa: F401 (it registers its method)
+
 # %% ../../nbs/api/runs/methods.ipynb #fccc8832
 @dataclass
 class _Ceiling(Method):
