@@ -11,7 +11,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/package.ipynb #e6f62d64
+# %% ../nbs/api/package.ipynb #cdb13592
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from shortcutloc.commands.localize_cleaned import localize_cleaned as localize_cleaned
     from shortcutloc.commands.mitigate import mitigate as mitigate
     from shortcutloc.commands.preview import preview as preview
+    from shortcutloc.commands.repair import repair as repair
     from shortcutloc.commands.runs import runs as runs
     from shortcutloc.common.messages import InputError as InputError
     from shortcutloc.common.messages import ShortcutWarning as ShortcutWarning
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
     from shortcutloc.studies.study import study as study
     from shortcutloc.training.paired import PairedTrainer as PairedTrainer
 
-# %% ../nbs/api/package.ipynb #3c1f4486
+# %% ../nbs/api/package.ipynb #6d4a5a59
 _HOMES = {
     "InputError": "common.messages",
     "ShortcutWarning": "common.messages",
@@ -59,6 +60,7 @@ _HOMES = {
     "localize_cleaned": "commands.localize_cleaned",
     "intervene": "commands.intervene",
     "mitigate": "commands.mitigate",
+    "repair": "commands.repair",
     "clean": "commands.clean",
     "bench": "commands.bench",
     "runs": "commands.runs",

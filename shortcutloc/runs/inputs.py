@@ -19,7 +19,7 @@ from ..networks.architectures import is_own, make_blocks
 from ..networks.fitting import check_weights, pretrained_normalization
 from ..networks.patches import check_coverage
 from ..options.data import DATA_NAMES, DataOptions
-from ..options.training import NetworkOptions, SettingOptions, TrainingOptions
+from ..options.training import NetworkOptions, SettingOptions
 from ..training.evaluation import evaluating
 
 # %% auto #0
@@ -48,7 +48,8 @@ def data_for(options: DataOptions, as_found: bool = False, scoring: bool = False
         changes = _for_pretrained(options, own.data.options)
         return data_for(own.data.options.part(DataOptions, **changes)) if changes else own.data
     if isinstance(options, NetworkOptions) and options.weights:
-        check_weights(options.weights, options.model, options.cuts, own.size, isinstance(options, TrainingOptions))
+        new_head = isinstance(options, SettingOptions) and not options.trained
+        check_weights(options.weights, options.model, options.cuts, own.size, new_head)
     own = own.part(DataOptions, **_for_pretrained(options, own))
     if is_found(own.skew):
         return read_found(own, scoring)
