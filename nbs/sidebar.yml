@@ -11,6 +11,7 @@ website:
           - guides/studies.ipynb
           - guides/removing.ipynb
           - guides/mlflow.ipynb
+          - guides/deploying.ipynb
       - section: Look-up
         contents:
           - guides/reference.ipynb

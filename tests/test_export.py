@@ -147,7 +147,7 @@ def test_models_of_the_first_release_become_loadable(tmp_path):
     result = sl.load_result(errors["run_id"][0], "old/store")
     for _, row in errors.iterrows():
         assert serves_as_logged(pyfunc(logged_model(client, row["run_id"]).model_uri, "old/store"), result, row, data)
-    assert all(run.info.run_name.startswith("s0 ") for run in runs)
+    assert all("s0 " in run.info.run_name for run in runs)
 
 
 def test_your_own_network_from_the_first_release_takes_its_code_again(store):
@@ -171,6 +171,7 @@ def test_names_times_and_descriptions_in_mlflow(data, store):
     sl.localize(data, lr=0.02, **options)
     client, runs = mlflow_runs(store)
     assert len({run.info.run_name[:20] for run in runs}) == len(runs) == 21
+    assert len({run.info.run_name[:12] for run in map(client.get_run, first.errors.query("seed == 0")["run_id"])}) == 6
     assert not client.search_logged_models([runs[0].info.experiment_id])
     parent = client.get_run(client.get_run(first.errors["run_id"][0]).data.tags["mlflow.parentRunId"])
     record = Store.at(store).run(parent.data.tags["shortcutloc.key"]).record
