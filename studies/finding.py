@@ -151,6 +151,7 @@ def shuffled(folder):
             columns = {"site": rng.choice(list("ABC"), 250), "age": rng.integers(20, 90, 250)}
             table = write_table(Path(out), images[some], rng.permutation(labels[some]), **columns)
             findings = sl.audit(table, cache=out).findings
+        print("Audit", number, "flags", findings["flagged"].sum(), flush=True)
         rows.append({"audit": number, "flagged": " ".join(findings["kind"][findings["flagged"]])})
     return pd.DataFrame(rows).groupby("flagged").size().reset_index(name="audits")
 
