@@ -8,6 +8,7 @@ website:
           - guides/method.ipynb
           - guides/own-data.ipynb
           - guides/finding.ipynb
+          - guides/repairing.ipynb
           - guides/studies.ipynb
           - guides/removing.ipynb
           - guides/mlflow.ipynb

@@ -249,3 +249,14 @@ def test_bad_input_is_refused_before_any_run(options, message):
     with pytest.raises(sl.InputError, match=message):
         sl.repair(**{"data": class_folders(Path("pets")), "weights": "two.pth"} | options)
     assert sl.runs().empty
+
+
+def test_localize_foretells_from_the_networks_that_share_a_prefix_with_the_skewed_anchor(data):
+    result = sl.localize(data, blind_network, seeds=2, metric="balanced", **QUICK | {"epochs": 1})
+    errors = result.errors.groupby(["anchor", "shared"])["clean_balanced_error"].mean()
+    curve, wanted = result.foretold, errors[[("clean", "all"), ("skewed", "0"), ("skewed", "0+1")]]
+    assert curve["error"].tolist() == pytest.approx(wanted.tolist())
+    assert (curve["error_low"] <= curve["error"]).all() and (curve["error"] < curve["error_high"]).all()
+    assert "foretold.png" in [path.name for path in result.save("out")]
+    assert "What a repair can reach" in Path("out/report.html").read_text()
+    assert sl.localize(data, blind_network, seeds=1, sets=[(1,)], **QUICK | {"epochs": 1}).foretold.empty
