@@ -2352,6 +2352,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'shortcutloc/runs/methods.py'),
                                           'shortcutloc.runs.methods._rates': ( 'api/runs/methods.html#_rates',
                                                                                'shortcutloc/runs/methods.py'),
+                                          'shortcutloc.runs.methods._sizes_at_stake': ( 'api/runs/methods.html#_sizes_at_stake',
+                                                                                        'shortcutloc/runs/methods.py'),
                                           'shortcutloc.runs.methods._versioned_names': ( 'api/runs/methods.html#_versioned_names',
                                                                                          'shortcutloc/runs/methods.py'),
                                           'shortcutloc.runs.methods.ranking_score': ( 'api/runs/methods.html#ranking_score',

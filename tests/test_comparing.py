@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 import shortcutloc as sl
+from shortcutloc.analysis.comparisons import Redrawn, rank_methods
+from shortcutloc.analysis.rates import mean_rate, unit_draws
 from shortcutloc.common.identity import NetworkId
 from shortcutloc.store.stores import Store
 
@@ -151,3 +153,13 @@ def test_early_runs_serve_until_a_choice_is_asked_for():
     assert early.best is None and early.runs["run_id"].equals(first.runs["run_id"])
     assert pd.isna(early.ranking["score_low"][0]) and "too little for intervals" in str(early.warnings)
     assert sl.mitigate(data, methods="erm", hold_out=True, **QUICK).best == "erm"
+
+
+def test_the_interval_of_the_worst_group_holds_the_truth_when_the_groups_are_alike():
+    rng, draws, units = np.random.default_rng(0), unit_draws(400)[:, :400], np.arange(400).reshape(4, 100)
+    groups = [[mean_rate(rng.random(100) < 0.7, each) for each in units] for _ in range(150)]
+    runs = pd.DataFrame({"method": np.arange(150).astype(str), "seed": 0, "idle": ""})
+    runs["worst_group_accuracy"] = [min(rate.value for rate in rates) for rates in groups]
+    redrawn = np.array([np.min([rate.redrawn(draws) for rate in rates], 0) for rates in groups])
+    ranked = rank_methods(runs, "worst_group_accuracy", Redrawn(redrawn, 0))
+    assert ((ranked["score_low"] < 0.7) & (ranked["score_high"] > 0.7)).mean() > 0.92
