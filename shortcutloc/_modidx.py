@@ -2518,6 +2518,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'shortcutloc.runs.twins._held_out': ('api/runs/twins.html#_held_out', 'shortcutloc/runs/twins.py'),
                                         'shortcutloc.runs.twins._parted': ('api/runs/twins.html#_parted', 'shortcutloc/runs/twins.py'),
                                         'shortcutloc.runs.twins._tests': ('api/runs/twins.html#_tests', 'shortcutloc/runs/twins.py'),
+                                        'shortcutloc.runs.twins._thin_warnings': ( 'api/runs/twins.html#_thin_warnings',
+                                                                                   'shortcutloc/runs/twins.py'),
                                         'shortcutloc.runs.twins.moves_in': ('api/runs/twins.html#moves_in', 'shortcutloc/runs/twins.py'),
                                         'shortcutloc.runs.twins.twins_for': ('api/runs/twins.html#twins_for', 'shortcutloc/runs/twins.py')},
             'shortcutloc.store.calls': { 'shortcutloc.store.calls.Call': ('api/store/calls.html#call', 'shortcutloc/store/calls.py'),

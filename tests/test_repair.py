@@ -260,3 +260,10 @@ def test_localize_foretells_from_the_networks_that_share_a_prefix_with_the_skewe
     assert "foretold.png" in [path.name for path in result.save("out")]
     assert "What a repair can reach" in Path("out/report.html").read_text()
     assert sl.localize(data, blind_network, seeds=1, sets=[(1,)], **QUICK | {"epochs": 1}).foretold.empty
+
+
+def test_a_group_too_small_to_validate_on_is_named_in_a_warning():
+    pixels, labels = stripes(100)
+    sites = np.where(np.arange(100) < 1, 1 - labels, labels)
+    twins = twins_for(sl.load_data({"train": (pixels, labels, sites), "test": with_corner(40, 0.5, 1)}, skew="none"))
+    assert "no pictures of 1 with 0" in twins.warnings[0] and "lack 1 of the groups" in twins.warnings[1]
