@@ -2221,6 +2221,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'shortcutloc/runs/carrying.py'),
                                            'shortcutloc.runs.carrying.mlflow_advice': ( 'api/runs/carrying.html#mlflow_advice',
                                                                                         'shortcutloc/runs/carrying.py')},
+            'shortcutloc.runs.catalogue': { 'shortcutloc.runs.catalogue.all_kinds': ( 'api/runs/catalogue.html#all_kinds',
+                                                                                      'shortcutloc/runs/catalogue.py')},
             'shortcutloc.runs.choosing': { 'shortcutloc.runs.choosing.choose_cut': ( 'api/runs/choosing.html#choose_cut',
                                                                                      'shortcutloc/runs/choosing.py'),
                                            'shortcutloc.runs.choosing.noise': ( 'api/runs/choosing.html#noise',

@@ -1,7 +1,7 @@
 """A run is reused only for what it was, and shows the same numbers wherever it is read."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import nn
 import shortcutloc as sl
 from shortcutloc.runs import paired, passes
 from shortcutloc.store.stores import Store
+from shortcutloc.studies.gathering import gather
 from shortcutloc.training import hardware
 
 QUICK = TINY | {"track": False}
@@ -173,3 +174,10 @@ def test_the_memory_check_sees_a_control_groups_limit(monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "_cgroup_room", lambda groups: room)
     with pytest.raises(sl.InputError, match="0.0 GB is free"):
         sl.localize(**QUICK)
+
+
+def test_a_report_leaves_out_freeze_runs_that_a_revision_outdated():
+    runs = sl.intervene(interventions="freeze", blocks=[4], **QUICK | {"seeds": 2}).runs
+    run = Store.at().run(runs["run_id"][0].partition("/")[0])
+    run.write(replace(run.record, settings=run.record.common("revision")))
+    assert gather(Store.at().runs()).interventions["seed"].tolist() == [1]
