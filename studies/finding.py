@@ -6,6 +6,7 @@ FOLDER holds what the part needs of: `pneumoniamnist-subset.npz` (the MedMNIST l
 `labels` and `patients`), `cifar10/` (parquet files) and `kvasir-seg.zip` (`images/` and `masks/`).
 """
 
+import contextlib
 import io
 import resource
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 from PIL import Image
 
@@ -173,8 +175,20 @@ def hospitals(folder):
     return pd.concat(rows)
 
 
+def peak_memory(command):
+    "Run a command and watch it. The kernel's own figure would count this process too."
+    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        time.sleep(0.02)
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, process.memory_info().rss)
+    if process.returncode:
+        sys.exit(f"The audit ended with status {process.returncode}.")
+    return peak
+
+
 def cost(folder):
-    "The command on files of 64 px, with an empty cache. Memory is the peak of the largest audit so far."
+    "The command on files of 64 px, with an empty cache."
     options = {"data": folder / "cifar10", "classes": "cat,dog,deer,horse", "skew": "marker", "frequency": 0.95}
     (images, labels), rows = pictures(options), []
     for count in (2000, 20000):
@@ -183,10 +197,10 @@ def cost(folder):
             table = write_table(Path(out), larger, labels[:count])
             before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
             command = [sys.executable, "-m", "shortcutloc", "audit", table, "--cache", out, "--out", f"{out}/out"]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            peak = peak_memory(command)
             seconds, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
         used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-        rows.append({"pictures": count, "seconds": seconds, "cpu_seconds": used, "gb": after.ru_maxrss / 1e6})
+        rows.append({"pictures": count, "seconds": seconds, "cpu_seconds": used, "gb": peak / 1e9})
     return rows
 
 
