@@ -26,6 +26,7 @@ def cases(folder):
         "cifar": (cifar | {"limit": 5000, "test_limit": 2000}, {}),
         "xrays": (xrays, {"epochs": 5}),
         "resnet": (cifar | {"limit": 2000, "test_limit": 1000}, resnet),
+        "resnet-colour": (cifar | {"skew": "colour", "limit": 2000, "test_limit": 1000}, resnet),
     }
 
 
