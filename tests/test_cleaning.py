@@ -15,6 +15,7 @@ from PIL import Image
 import shortcutloc as sl
 from shortcutloc.commands import clean as command
 from shortcutloc.mitigation import silverlining
+from shortcutloc.mitigation.evidence import probe_auc
 from shortcutloc.mitigation.jobs import Job
 from shortcutloc.networks.architectures import small_cnn
 from shortcutloc.results.cleaned_copy import load_options, plan_copy
@@ -469,3 +470,14 @@ def test_the_method_says_when_it_applied_nothing(brief, skew):
     job = Job(sl.load_data(NOISE, skew=skew).train.skewed, 2, partial(small_cnn, 2), Recipe(epochs=1))
     silverlining.SilverLining().fit(job)
     assert ("No correction" in job.idle) == bool(job.idle) == (skew == "none")
+
+
+def test_wide_probes_work_after_the_trainer_has_set_a_thread_count():
+    labels, threads = np.arange(400) % 2, torch.get_num_threads()
+    values = torch.randn(400, 2, 200, generator=torch.Generator().manual_seed(0))
+    values[:, 1] += torch.tensor(labels)[:, None]
+    torch.set_num_threads(2)
+    try:
+        assert probe_auc(values, labels).tolist() == pytest.approx([0.5, 1], abs=0.12)
+    finally:
+        torch.set_num_threads(threads)
