@@ -20,15 +20,17 @@ from .pairs import Images
 # %% auto #0
 __all__ = ['Batch', 'Batches']
 
-# %% ../../nbs/api/data/batches.ipynb #46e03a5d
+# %% ../../nbs/api/data/batches.ipynb #0140fd03
 @dataclass(frozen=True)
 class Batch:
+    "One step's images."
+
     inputs: tuple[Tensor, ...]  # one for each stream
     labels: Tensor
     attributes: Tensor  # those of the last stream
     index: Tensor  # positions in the streams
 
-
+# %% ../../nbs/api/data/batches.ipynb #46e03a5d
 class Batches:
     "Every batch of a training, by step. With `weights`, images are drawn with replacement in that proportion."
 

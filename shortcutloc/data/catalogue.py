@@ -40,7 +40,7 @@ from .tables import SPLIT_NAMES, TABLE_SUFFIXES, table_kind
 from ..options.data import DataOptions
 
 # %% auto #0
-__all__ = ['DATA_SETS', 'Found', 'full_path', 'read_path', 'read_object', 'data_name', 'find_data']
+__all__ = ['DATA_SETS', 'Found', 'full_path', 'data_name', 'find_data']
 
 # %% ../../nbs/api/data/catalogue.ipynb #34f00f6e
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _medmnist(name: str, options: DataOptions) -> Found:
 _MEDMNIST = "path chest derma oct pneumonia retina breast blood tissue organa organc organs"
 DATA_SETS.update({f"{name}mnist": partial(_medmnist, f"{name}mnist") for name in _MEDMNIST.split()})
 
-# %% ../../nbs/api/data/catalogue.ipynb #9e707000
+# %% ../../nbs/api/data/catalogue.ipynb #1f61d262
 def _read_file(path: Path, columns: Columns, root: Path | None, cache: Any) -> Listing:
     suffix = path.suffix.lower()
     if suffix == ".npz":
@@ -141,8 +141,8 @@ def _read_file(path: Path, columns: Columns, root: Path | None, cache: Any) -> L
         f"Cannot read {path}. Give a folder, a table ({some(TABLE_SUFFIXES)}) or an npz file. Unpack an archive first."
     )
 
-
-def read_path(path: Path, columns: Columns, root: Path | None = None, cache: Any = None) -> Listing:
+# %% ../../nbs/api/data/catalogue.ipynb #158cd454
+def _read_path(path: Path, columns: Columns, root: Path | None = None, cache: Any = None) -> Listing:
     if path.is_file():
         return _read_file(path, columns, root, cache)
     folders = {folder.name.casefold(): folder for folder in subfolders(path)}
@@ -162,24 +162,26 @@ def read_path(path: Path, columns: Columns, root: Path | None = None, cache: Any
         return _read_file(tables[0], columns, root, cache)
     return read_folders(path)
 
-
-def read_object(data: Any, name: str = "image") -> Listing:
+# %% ../../nbs/api/data/catalogue.ipynb #d9c80b48
+def _read_object(data: Any, name: str = "image") -> Listing:
     "A tuple of arrays, a torch `Dataset`, or a dict of either by split."
     if isinstance(data, Mapping):
-        return join_listings({SPLIT_NAMES[choose(s, SPLIT_NAMES, "split")]: read_object(v, s) for s, v in data.items()})
+        return join_listings(
+            {SPLIT_NAMES[choose(s, SPLIT_NAMES, "split")]: _read_object(v, s) for s, v in data.items()}
+        )
     if isinstance(data, tuple):
         return read_arrays(*data, name=name)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, np.ndarray | Tensor):
         return read_dataset(data, name)
     raise InputError("Give data as a name, a path, a tuple (images, labels), a Dataset, or a dict of those by split.")
 
-# %% ../../nbs/api/data/catalogue.ipynb #ca53c116
-_NO_TABLE = ("colored-mnist", "mnist", "cifar10", "waterbirds", "celeba")
-
-
+# %% ../../nbs/api/data/catalogue.ipynb #0cf17a83
 def data_name(data: object) -> str:
     "The usual spelling of a data set's name; anything else only in lower case."
     return DATA_SETS.find(data) or str(data).casefold()
+
+# %% ../../nbs/api/data/catalogue.ipynb #ca53c116
+_NO_TABLE = ("colored-mnist", "mnist", "cifar10", "waterbirds", "celeba")
 
 
 def find_data(options: DataOptions) -> Found:
@@ -188,7 +190,7 @@ def find_data(options: DataOptions) -> Found:
     if options.where and (not isinstance(data, str | Path) or DATA_SETS.find(data) in _NO_TABLE):
         raise InputError(f"{flag('where')} filters the rows of a table of your own, and this data has none.")
     if not isinstance(data, str | Path):
-        return Found("arrays", read_object(data))
+        return Found("arrays", _read_object(data))
     path = Path(data).expanduser()
     if isinstance(data, str) and (DATA_SETS.find(data) or (not path.exists() and re.fullmatch(r"[\w-]+", data))):
         root = options.root or (path if path.is_dir() else None)
@@ -201,5 +203,5 @@ def find_data(options: DataOptions) -> Found:
         with metadata.open("rb") as file:
             if b"place_filename" in file.readline():
                 return _waterbirds(replace(options, root=metadata.parent))
-    listing = read_path(path, columns, full_path(options.root), options.cache)
+    listing = _read_path(path, columns, full_path(options.root), options.cache)
     return Found(printable(path.stem if path.is_file() else path.name), listing)

@@ -23,10 +23,15 @@ from .splitting import stratified_order
 # %% auto #0
 __all__ = ['Digits', 'built_in_digits', 'download_mnist', 'watermark_digits']
 
-# %% ../../nbs/api/data/digits.ipynb #85fc59a6
+# %% ../../nbs/api/data/digits.ipynb #d6623d85
 Digits = tuple[np.ndarray, np.ndarray]  # images and labels
 
 
+def _two_pools(images: np.ndarray, labels: np.ndarray) -> dict[str, Digits]:
+    test, train = np.split(stratified_order(labels, rng_for("digits")), [len(labels) // 5])
+    return {"train": (images[train], labels[train]), "test": (images[test], labels[test])}
+
+# %% ../../nbs/api/data/digits.ipynb #85fc59a6
 def built_in_digits(cache: str | Path | None = None) -> dict[str, Digits]:
     "4,000 training and 1,000 test digits."
     path = cache_folder(cache) / "digits-1.npz"
@@ -40,12 +45,7 @@ def built_in_digits(cache: str | Path | None = None) -> dict[str, Digits]:
         np.savez(temporary, images=images, labels=labels)
     return _two_pools(images, labels)
 
-
-def _two_pools(images: np.ndarray, labels: np.ndarray) -> dict[str, Digits]:
-    test, train = np.split(stratified_order(labels, rng_for("digits")), [len(labels) // 5])
-    return {"train": (images[train], labels[train]), "test": (images[test], labels[test])}
-
-# %% ../../nbs/api/data/digits.ipynb #b3190de6
+# %% ../../nbs/api/data/digits.ipynb #94529965
 def download_mnist(cache: str | Path | None = None) -> dict[str, Digits]:
     "MNIST from the cache or by torchvision's download. Empty where it cannot be had."
     folder = cache_folder(cache) / "datasets"
@@ -57,7 +57,7 @@ def download_mnist(cache: str | Path | None = None) -> dict[str, Digits]:
     found = idx_arrays(folder)
     return found if len(found) == 2 else {}
 
-
+# %% ../../nbs/api/data/digits.ipynb #60c0c796
 def watermark_digits(digits: str | Path, cache: str | Path | None, notes: list[str]) -> tuple[dict[str, Digits], bool]:
     "Training and test pools from `mnist`, `built-in` or a folder of IDX files, and whether they are the built-in ones."
     if digits == "mnist" and (found := download_mnist(cache)):

@@ -20,14 +20,15 @@ from ..options.normalization import mean_and_sd
 # %% auto #0
 __all__ = ['resize', 'cut', 'centre_boxes', 'View']
 
-# %% ../../nbs/api/data/geometry.ipynb #47eca9d7
+# %% ../../nbs/api/data/geometry.ipynb #ed03bbf2
 def resize(pixels: Tensor, size: int | tuple[int, int]) -> Tensor:
+    "A batch at another size."
     shape = (size, size) if isinstance(size, int) else size
     if pixels.shape[2:] == shape:
         return pixels
     return F.interpolate(pixels, shape, mode="bilinear", antialias=max(pixels.shape[2:]) > min(shape))
 
-
+# %% ../../nbs/api/data/geometry.ipynb #077a529a
 def cut(pixels: Tensor, boxes: np.ndarray, shape: Sequence[int]) -> Tensor:
     "Cut one box from each image. A box is its centre x and y, width and height, in shares; a negative width flips."
     x, y, width, height = boxes.T
@@ -36,13 +37,13 @@ def cut(pixels: Tensor, boxes: np.ndarray, shape: Sequence[int]) -> Tensor:
     grid = F.affine_grid(to_device(theta, pixels.device), [len(pixels), 3, *shape], align_corners=False)
     return F.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
 
-
+# %% ../../nbs/api/data/geometry.ipynb #d2e3741b
 def centre_boxes(aspects: np.ndarray, wanted: np.ndarray | float = 1, share: float = 1) -> np.ndarray:
     "The largest central box with the `wanted` width over height, shrunk to `share` of its side."
     half = np.full(len(aspects), 0.5)
     return np.stack([half, half, share * np.minimum(1, wanted / aspects), share * np.minimum(1, aspects / wanted)], 1)
 
-# %% ../../nbs/api/data/geometry.ipynb #64a34e4c
+# %% ../../nbs/api/data/geometry.ipynb #00796d56
 @dataclass(frozen=True)
 class View:
     "How stored images become a network's input."
@@ -56,6 +57,7 @@ class View:
     channels: int = 3
 
     def random_boxes(self, aspects: np.ndarray, seed: int) -> np.ndarray:
+        "A box for `cut` for each picture."
         rng, count = np.random.default_rng(seed), len(aspects)
         aspects = aspects if self.centre else np.ones(count)
         area = rng.uniform(*self.area, (count, 10))
@@ -78,6 +80,7 @@ class View:
         return resize(pixels, self.size)
 
     def standardize(self, pixels: Tensor) -> Tensor:
+        "Take off the mean and divide by the standard deviation."
         mean, std = to_device(torch.tensor(mean_and_sd(self.normalize)), pixels.device)[..., None, None]
         if self.channels == 1:
             return (pixels.mean(1, keepdim=True) - mean.mean()) / std.mean()

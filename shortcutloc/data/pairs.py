@@ -29,7 +29,7 @@ from ..options.data import DataOptions
 # %% auto #0
 __all__ = ['Painter', 'Images', 'Pairs', 'association', 'wholly_confounded', 'Data']
 
-# %% ../../nbs/api/data/pairs.ipynb #a3f90312
+# %% ../../nbs/api/data/pairs.ipynb #918102b4
 Painter = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]  # pixels, attributes, rows -> pixels
 
 
@@ -51,6 +51,7 @@ class Images:
         return replace(self, rows=self.rows[index], labels=self.labels[index], attributes=self.attributes[index])
 
     def chunks(self, size: int = 128) -> Iterator[Images]:
+        "The images in order, `size` at a time."
         return (self[start : start + size] for start in range(0, len(self), size))
 
     def pixels(self, device: torch.device | str = "cpu") -> Tensor:
@@ -59,6 +60,7 @@ class Images:
         return self.paint(pixels, self.attributes, self.rows) if self.paint else pixels
 
     def framed(self, device: torch.device | str = "cpu", seed: int | None = None) -> Tensor:
+        "The images cropped and resized, still from 0 to 1."
         return self.view.frame(self.pixels(device), self.source.aspects[self.rows], seed)
 
     def inputs(self, device: torch.device | str = "cpu", seed: int | None = None) -> Tensor:
@@ -83,7 +85,7 @@ class Images:
         source = replace(old, pixels=pixels, aspects=old.aspects[self.rows], hashes=old.hashes[self.rows])
         return replace(self, source=source, rows=np.arange(len(self)), paint=None)
 
-# %% ../../nbs/api/data/pairs.ipynb #4895dc3d
+# %% ../../nbs/api/data/pairs.ipynb #e5e70507
 @dataclass(frozen=True, eq=False)
 class Pairs:
     "The same images in up to three versions."
@@ -108,8 +110,9 @@ class Pairs:
         attributes = np.where(self.flags, self.fully_skewed.attributes, self.clean.attributes)
         return replace(self.clean, rows=rows, attributes=attributes)
 
-# %% ../../nbs/api/data/pairs.ipynb #26959c17
+# %% ../../nbs/api/data/pairs.ipynb #2c5ebf58
 def association(labels: Any, attributes: Any) -> float:
+    "Cramér's V of two columns."
     counts = pd.crosstab(np.asarray(labels), np.asarray(attributes)).to_numpy()
     if min(counts.shape) < 2:
         return 0.0
@@ -122,7 +125,7 @@ def wholly_confounded(labels: Any, attributes: Any) -> bool:
     present = pd.crosstab(np.asarray(labels), np.asarray(attributes)) > 0
     return min(present.shape) > 1 and present.to_numpy().sum() == max(present.shape)
 
-# %% ../../nbs/api/data/pairs.ipynb #d89f62d3
+# %% ../../nbs/api/data/pairs.ipynb #1e8be6ee
 @dataclass(frozen=True, eq=False, repr=False)
 class Data:
     "A data set of pairs. Make one with `load_data`."
@@ -165,16 +168,7 @@ class Data:
     @cached_property
     def whole_test(self) -> Images:
         "Every picture of the test split, up to `test_limit`: the clean test set, and those that balancing left out."
-        clean, table = self.test.clean, self.listing.table
-        table = table[table["split"] == "test"]
-        if "sampling" not in self.settings["skew"].split("+"):
-            return clean
-        order = stratified_order(table["label"].to_numpy(), rng_for(self.options.data_seed, "limit", "test"))
-        table, old = table.iloc[np.sort(order[: self.options.test_limit])], clean.source
-        rows = table.index.to_numpy(np.int64, copy=True)
-        source = decode(old.pictures, rows, old.pixels.shape[1:3], old.cache, old.white)
-        labels = pd.Index(self.classes).get_indexer(table["label"])
-        return Images(source, self.view, rows, labels, pd.Index(self.attributes).get_indexer(table["attribute"]))
+        return _unbalanced_test(self) if "sampling" in self.settings["skew"].split("+") else self.test.clean
 
     def describe(self, images: Images) -> pd.DataFrame:
         "For each of a test set's images: its `file`, `label` and `attribute` by name, and the number of its `unit`."
@@ -195,26 +189,46 @@ class Data:
 
     def groups(self) -> pd.DataFrame:
         "How many images each class and attribute has, as found in the data and after pairing."
-        found = self.listing.table.reindex(columns=["split", "label", "attribute"], fill_value="none")
-        tables = [found.assign(stage="found")]
-        stages = {("train", "clean"): self.train.clean, ("train", "skewed"): self.train.skewed}
-        stages |= {("test", name): images for name, images in self.test_sets.items()}
-        for (split, stage), images in stages.items() if self.paired else []:
-            names = np.array(self.classes)[images.labels], np.array([*self.attributes, "none"])[images.attributes]
-            tables.append(pd.DataFrame({"split": split, "label": names[0], "attribute": names[1], "stage": stage}))
-        counts = pd.concat(tables).groupby(["stage", "split", "label", "attribute"]).size()
-        return counts.rename("images").reset_index()
-
-    def _counts(self) -> str:
-        splits = {"training": self.train, "validation": self.val, "test": self.test}
-        counts = {word: np.bincount(p.clean.labels, minlength=len(self.classes)) for word, p in splits.items() if p}
-        each = (f"{name} ({' / '.join(f'{n[y]:,}' for n in counts.values())})" for y, name in enumerate(self.classes))
-        return f"Classes ({' / '.join(counts)} images): {some(each, 20)}."
+        return _count_groups(self)
 
     def __repr__(self) -> str:
-        name, skew = self.settings["data"], self.settings["skew"]
-        training = f"{len(self.train):,} training and " if len(self.train) else ""
-        head = f"{name}: {training}{len(self.test):,} test images, {len(self.classes)} classes, {self.view.size} px"
-        how = [f"{skew} skew at frequency {self.settings['frequency']:.4g}"] if self.paired else []
-        how += ["class and attribute wholly confounded"] if self.confounded else []
-        return "\n".join([f"{head}, {', '.join(how) or 'no skew imposed'}.", self._counts(), *self.notes])
+        return "\n".join([_headline(self), _class_counts(self), *self.notes])
+
+# %% ../../nbs/api/data/pairs.ipynb #bfc75161
+def _headline(data: Data) -> str:
+    name, skew = data.settings["data"], data.settings["skew"]
+    training = f"{len(data.train):,} training and " if len(data.train) else ""
+    head = f"{name}: {training}{len(data.test):,} test images, {len(data.classes)} classes, {data.view.size} px"
+    how = [f"{skew} skew at frequency {data.settings['frequency']:.4g}"] if data.paired else []
+    how += ["class and attribute wholly confounded"] if data.confounded else []
+    return f"{head}, {', '.join(how) or 'no skew imposed'}."
+
+# %% ../../nbs/api/data/pairs.ipynb #3939f7f8
+def _class_counts(data: Data) -> str:
+    splits = {"training": data.train, "validation": data.val, "test": data.test}
+    counts = {word: np.bincount(p.clean.labels, minlength=len(data.classes)) for word, p in splits.items() if p}
+    each = (f"{name} ({' / '.join(f'{n[y]:,}' for n in counts.values())})" for y, name in enumerate(data.classes))
+    return f"Classes ({' / '.join(counts)} images): {some(each, 20)}."
+
+# %% ../../nbs/api/data/pairs.ipynb #36c536df
+def _count_groups(data: Data) -> pd.DataFrame:
+    found = data.listing.table.reindex(columns=["split", "label", "attribute"], fill_value="none")
+    tables = [found.assign(stage="found")]
+    stages = {("train", "clean"): data.train.clean, ("train", "skewed"): data.train.skewed}
+    stages |= {("test", name): images for name, images in data.test_sets.items()}
+    for (split, stage), images in stages.items() if data.paired else []:
+        names = np.array(data.classes)[images.labels], np.array([*data.attributes, "none"])[images.attributes]
+        tables.append(pd.DataFrame({"split": split, "label": names[0], "attribute": names[1], "stage": stage}))
+    counts = pd.concat(tables).groupby(["stage", "split", "label", "attribute"]).size()
+    return counts.rename("images").reset_index()
+
+# %% ../../nbs/api/data/pairs.ipynb #e369056b
+def _unbalanced_test(data: Data) -> Images:
+    table, old = data.listing.table, data.test.clean.source
+    table = table[table["split"] == "test"]
+    order = stratified_order(table["label"].to_numpy(), rng_for(data.options.data_seed, "limit", "test"))
+    table = table.iloc[np.sort(order[: data.options.test_limit])]
+    rows = table.index.to_numpy(np.int64, copy=True)
+    source = decode(old.pictures, rows, old.pixels.shape[1:3], old.cache, old.white)
+    labels = pd.Index(data.classes).get_indexer(table["label"])
+    return Images(source, data.view, rows, labels, pd.Index(data.attributes).get_indexer(table["attribute"]))

@@ -39,7 +39,7 @@ from .tables import FILE_NAMES, Sheet, as_text, find_column, read_table
 # %% auto #0
 __all__ = ['Listing', 'join_listings', 'read_file_table', 'label_column', 'read_arrays', 'read_dataset']
 
-# %% ../../nbs/api/data/readers.ipynb #cb1bb65f
+# %% ../../nbs/api/data/readers.ipynb #cd25f66a
 @dataclass(frozen=True)
 class Listing:
     "Labelled pictures, not yet decoded, split or paired."
@@ -57,7 +57,7 @@ class Listing:
         name = self.pictures.names[row]
         return name.removeprefix(f"{printable(self.root)}{os.sep}") if self.root else name
 
-
+# %% ../../nbs/api/data/readers.ipynb #289c6cec
 def join_listings(parts: Mapping[str, Listing]) -> Listing:
     "One listing from one for each split."
     starts = np.cumsum([0, *(len(part.pictures.names) for part in parts.values())])
@@ -66,11 +66,11 @@ def join_listings(parts: Mapping[str, Listing]) -> Listing:
     pictures = join_pictures([part.pictures for part in parts.values()])
     return Listing(pd.concat(tables), pictures, first.classes, first.root, notes=notes)
 
-# %% ../../nbs/api/data/readers.ipynb #e35fcd30
+# %% ../../nbs/api/data/readers.ipynb #2b1caaf0
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()
 
-
+# %% ../../nbs/api/data/readers.ipynb #427b5deb
 def _endings(paths: Sequence[Path], root: Path) -> dict[str, list[Path]]:
     "The files by each ending of their paths, with and without the extension. A whole path from the root starts with /."
     found = defaultdict(list)
@@ -131,8 +131,9 @@ def read_file_table(path: Path, columns: Columns, root: Path | None = None) -> L
     paths = _find_files(sheet.cells[sheet.file], folder, below, notes)
     return Listing(table, file_pictures(paths), root=folder, sheet=sheet, notes=notes)
 
-# %% ../../nbs/api/data/readers.ipynb #886b47a8
+# %% ../../nbs/api/data/readers.ipynb #3f447970
 def label_column(values: Any, count: int, what: str) -> pd.Series:
+    "Labels, attributes or groups as text."
     array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if array.ndim == 2 and len(array) == count and array.shape[1] > 1 and np.isin(array, (0, 1)).all():
         return joined_flags(pd.DataFrame(array.astype(int)))
@@ -140,7 +141,7 @@ def label_column(values: Any, count: int, what: str) -> pd.Series:
         raise InputError(f"The {what} have the shape {array.shape} for {count} images. Give one for each image.")
     return as_text(pd.Series(array.reshape(-1)))
 
-
+# %% ../../nbs/api/data/readers.ipynb #fce03114
 def read_arrays(images: Any, *values: Any, name: str = "image", key: str | None = None) -> Listing:
     "Images with their labels, and perhaps attributes and groups."
     if not 1 <= len(values) <= 3:
@@ -149,8 +150,9 @@ def read_arrays(images: Any, *values: Any, name: str = "image", key: str | None 
     table = pd.DataFrame({role: label_column(v, len(images), f"{role}s") for role, v in roles if v is not None})
     return Listing(table, array_pictures(images, name, key))
 
-
-def read_dataset(dataset: Any, name: str = "item") -> Listing:
+# %% ../../nbs/api/data/readers.ipynb #62aaabaf
+def _scan(dataset: Any) -> tuple[list[list[Any]], str, set[Any]]:
+    "What follows each item's image, a hash of all the images, and their shapes."
     rows, hashes, shapes = [], [], set()
     with progress(len(dataset), "Reading the data set") as bar:
         for row in range(len(dataset)):
@@ -165,6 +167,12 @@ def read_dataset(dataset: Any, name: str = "item") -> Listing:
             hashes.append(digest(pixels, picture.getpalette()))
             shapes.add(pixels.shape[:2])
             bar.update()
+    return rows, digest(hashes), shapes
+
+# %% ../../nbs/api/data/readers.ipynb #9147e9fa
+def read_dataset(dataset: Any, name: str = "item") -> Listing:
+    "The items of a torch `Dataset`."
+    rows, key, shapes = _scan(dataset)
     if len(set(map(len, rows))) > 1:
         raise InputError("The items of the data set differ in length. Give all of them an attribute, or none.")
     names = [f"{name} {row}" for row in range(len(rows))]
@@ -175,4 +183,4 @@ def read_dataset(dataset: Any, name: str = "item") -> Listing:
         with lock:
             return to_picture(dataset[row][0])
 
-    return Listing(read_arrays(names, *zip(*rows)).table, Pictures(names, open_row, digest(hashes), shape))
+    return Listing(read_arrays(names, *zip(*rows)).table, Pictures(names, open_row, key, shape))

@@ -35,7 +35,7 @@ from .readers import Listing
 __all__ = ['SKEWS', 'Setting', 'Skew', 'Colour', 'Watermark', 'Marker', 'Brightness', 'Background', 'Custom', 'SkewChoice',
            'parse_skews', 'paint_all']
 
-# %% ../../nbs/api/data/skews.ipynb #395399af
+# %% ../../nbs/api/data/skews.ipynb #da3f6fd6
 @dataclass(frozen=True)
 class Setting:
     "What a skew may need to know about the data."
@@ -62,7 +62,7 @@ class Setting:
         "One random whole number for each picture."
         return rng_for(self.seed, purpose).integers(2**31, size=len(self.listing.pictures.names))
 
-
+# %% ../../nbs/api/data/skews.ipynb #f67ede65
 class Skew:
     "Made from a `Setting` and the options in its name. Register a subclass with `SKEWS.register`."
 
@@ -74,14 +74,17 @@ class Skew:
     built_in_digits = False
 
     def paint(self, pixels: Tensor, attributes: np.ndarray, rows: np.ndarray, held_out: bool) -> Tensor:
+        "A batch (N, 3, H, W) from 0 to 1, with each image's cue. `pixels` stays as it is."
         raise NotImplementedError
 
 
 SKEWS = Registry[type[Skew]]("skew")
 
-# %% ../../nbs/api/data/skews.ipynb #fd0b5020
+# %% ../../nbs/api/data/skews.ipynb #1f3988c4
 @SKEWS.register("colour", "color")
 class Colour(Skew):
+    "One of ten tints."
+
     cues = 10
     palette = [
         (1, 0, 0),
@@ -102,9 +105,11 @@ class Colour(Skew):
     def paint(self, pixels: Tensor, attributes: np.ndarray, rows: np.ndarray, held_out: bool) -> Tensor:
         return pixels * to_device(self.colours[attributes], pixels.device)[..., None, None]
 
-# %% ../../nbs/api/data/skews.ipynb #35a030e9
+# %% ../../nbs/api/data/skews.ipynb #d91e9dee
 @SKEWS.register("watermark", "watermark-strong")
 class Watermark(Skew):
+    "A handwritten digit in the top-left corner."
+
     cues = 10
 
     def __init__(self, setting: Setting, strength: float = 3 / 4, size: float = 10 / 32) -> None:
@@ -123,7 +128,7 @@ class Watermark(Skew):
         pixels[..., :height, :width].lerp_(digit, self.strength)
         return pixels
 
-
+# %% ../../nbs/api/data/skews.ipynb #46d88549
 @SKEWS.register("watermark-weak")
 class _WeakWatermark(Watermark):
     family = "Watermark"
@@ -131,9 +136,11 @@ class _WeakWatermark(Watermark):
     def __init__(self, setting: Setting, strength: float = 1 / 4, size: float = 10 / 32) -> None:
         super().__init__(setting, strength, size)
 
-# %% ../../nbs/api/data/skews.ipynb #b6dde7c4
+# %% ../../nbs/api/data/skews.ipynb #907b61b1
 @SKEWS.register("marker")
 class Marker(Skew):
+    "A white square in one of the four corners."
+
     cues, fragile, sharp = 4, True, True
 
     def __init__(self, setting: Setting, size: float = 5 / 64, inset: float = 2 / 64, place: str = "top") -> None:
@@ -154,6 +161,8 @@ class Marker(Skew):
 # %% ../../nbs/api/data/skews.ipynb #7fff3eec
 @SKEWS.register("brightness")
 class Brightness(Skew):
+    "A shift of every pixel, by `shift` at most."
+
     cues = 5
 
     def __init__(self, setting: Setting, shift: float = 0.15) -> None:
@@ -163,9 +172,11 @@ class Brightness(Skew):
     def paint(self, pixels: Tensor, attributes: np.ndarray, rows: np.ndarray, held_out: bool) -> Tensor:
         return (pixels + to_device(self.shifts[attributes], pixels.device)[:, None, None, None]).clamp(0, 1)
 
-# %% ../../nbs/api/data/skews.ipynb #cea6b24e
+# %% ../../nbs/api/data/skews.ipynb #34da04e2
 @SKEWS.register("background")
 class Background(Skew):
+    "Another picture behind the foreground, as in Waterbirds."
+
     def __init__(self, setting: Setting) -> None:
         if setting.masks is None or setting.backgrounds is None:
             raise InputError(
@@ -197,8 +208,10 @@ class Background(Skew):
         ones = mask.amax((1, 2, 3), keepdim=True) < 1.5 / 255  # a mask of 0 and 1, not of 0 and 255
         return behind.lerp(pixels, torch.where(ones, mask * 255, mask))
 
-# %% ../../nbs/api/data/skews.ipynb #68bd41a1
+# %% ../../nbs/api/data/skews.ipynb #673375b1
 class Custom(Skew):
+    "The user's function, called for one image at a time."
+
     fragile = sharp = True
 
     def __init__(self, setting: Setting, function: Callable, **options: Any) -> None:
@@ -221,13 +234,15 @@ class Custom(Skew):
         painted = [self.paint_one(*each) for each in zip(pixels.cpu(), attributes.tolist(), rows.tolist())]
         return to_device(torch.stack(painted), pixels.device)
 
-# %% ../../nbs/api/data/skews.ipynb #ab0286bb
+# %% ../../nbs/api/data/skews.ipynb #a5d37849
 class SkewChoice(NamedTuple):
+    "A skew that has been named, and is not made yet."
+
     name: str
     kind: type[Skew] | None  # None for `sampling`
     options: dict[str, Any]
 
-
+# %% ../../nbs/api/data/skews.ipynb #15ab13f4
 def parse_skews(skew: Any) -> list[SkewChoice]:
     "The skews in a name, a function, or a list of either."
     if isinstance(skew, list | tuple):
@@ -253,7 +268,7 @@ def parse_skews(skew: Any) -> list[SkewChoice]:
             choices.append(SkewChoice(name, None, {}))
     return choices
 
-
+# %% ../../nbs/api/data/skews.ipynb #1f74aa98
 def paint_all(
     skews: Sequence[Skew], size: int, held_out: bool, pixels: Tensor, attributes: np.ndarray, rows: np.ndarray
 ) -> Tensor:
