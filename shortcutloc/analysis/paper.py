@@ -195,7 +195,7 @@ prefix-forgetting scratch sgd 15/16 strong resnet18 1.9/0.8 1.4/0.7 4.4/0.6 6.6/
 prefix-forgetting scratch sgd 127/128 strong resnet18 0.8/0.2 1.2/0.2 2.5/0.2 4.5/0.2 21.4/0.5 70.0/0.4
 """
 
-# %% ../../nbs/api/analysis/paper.ipynb #686e2165
+# %% ../../nbs/api/analysis/paper.ipynb #2f0bc9a2
 PAPER_VARIANCE = {  # dataset, frequency, model, optimizer, dataset and model, frequency and optimizer
     ("pretrained", "encoding"): [45.7, 0.4, 26.3, 3.3, 83.8, math.nan],
     ("pretrained", "forgetting"): [14.7, 21.0, 9.1, 33.5, math.nan, 57.0],
@@ -225,11 +225,11 @@ def _published() -> dict[tuple[str, ...], np.ndarray]:
         for words in lines
     }
 
-
+# %% ../../nbs/api/analysis/paper.ipynb #1a377d6a
 def published(quantity: str, settings: Mapping[str, Any]) -> np.ndarray | None:
     "The paper's values and standard errors (value, 2) for a run's settings, where it has that setting."
     frequency = str(Fraction(settings["frequency"]).limit_denominator(1000))
-    data = PAPER_DATA.get((settings["data"], settings["skew"]), "")
+    data = PAPER_DATA.get((settings["data"], settings["skew"].casefold().removesuffix("(antialias=false)")), "")
     if data == "celeba" and [
         str(settings.get(k) or v).lower() for k, v in (("label", "Blond_Hair"), ("attribute", "Male"))
     ] != ["blond_hair", "male"]:

@@ -21,12 +21,12 @@ from ..options.normalization import mean_and_sd
 __all__ = ['resize', 'cut', 'centre_boxes', 'View']
 
 # %% ../../nbs/api/data/geometry.ipynb #ed03bbf2
-def resize(pixels: Tensor, size: int | tuple[int, int]) -> Tensor:
+def resize(pixels: Tensor, size: int | tuple[int, int], antialias: bool = True) -> Tensor:
     "A batch at another size."
     shape = (size, size) if isinstance(size, int) else size
     if pixels.shape[2:] == shape:
         return pixels
-    return F.interpolate(pixels, shape, mode="bilinear", antialias=max(pixels.shape[2:]) > min(shape))
+    return F.interpolate(pixels, shape, mode="bilinear", antialias=antialias and max(pixels.shape[2:]) > min(shape))
 
 # %% ../../nbs/api/data/geometry.ipynb #077a529a
 def cut(pixels: Tensor, boxes: np.ndarray, shape: Sequence[int]) -> Tensor:

@@ -112,18 +112,22 @@ class Watermark(Skew):
 
     cues = 10
 
-    def __init__(self, setting: Setting, strength: float = 3 / 4, size: float = 10 / 32) -> None:
+    def __init__(
+        self, setting: Setting, strength: float = 3 / 4, size: float = 10 / 32, antialias: bool = True
+    ) -> None:
         self.strength, self.size = number(strength, "strength", 1), number(size, "size", 1)
+        self.antialias = choose(antialias, ["true", "false"], "value of antialias") == "true"
         pools, self.built_in_digits = watermark_digits(setting.digits, setting.cache, setting.notes)
         self.pools = {s == "test": [images[labels == d] for d in range(10)] for s, (images, labels) in pools.items()}
         self.draws = setting.draws("watermark")
-        self.identity = self.strength, self.size, digest(*pools["train"], *pools["test"])
+        identity = self.strength, self.size, digest(*pools["train"], *pools["test"])
+        self.identity = identity if self.antialias else (*identity, "not antialiased")
 
     def paint(self, pixels: Tensor, attributes: np.ndarray, rows: np.ndarray, held_out: bool) -> Tensor:
         pools = self.pools[held_out]
         digits = np.stack([pools[a][draw % len(pools[a])] for a, draw in zip(attributes, self.draws[rows])])
         height, width = (max(1, round(side * self.size)) for side in pixels.shape[2:])
-        digit = resize(to_device(digits, pixels.device)[:, None] / 255, (height, width))
+        digit = resize(to_device(digits, pixels.device)[:, None] / 255, (height, width), self.antialias)
         pixels = pixels.clone()
         pixels[..., :height, :width].lerp_(digit, self.strength)
         return pixels
@@ -133,8 +137,10 @@ class Watermark(Skew):
 class _WeakWatermark(Watermark):
     family = "Watermark"
 
-    def __init__(self, setting: Setting, strength: float = 1 / 4, size: float = 10 / 32) -> None:
-        super().__init__(setting, strength, size)
+    def __init__(
+        self, setting: Setting, strength: float = 1 / 4, size: float = 10 / 32, antialias: bool = True
+    ) -> None:
+        super().__init__(setting, strength, size, antialias)
 
 # %% ../../nbs/api/data/skews.ipynb #907b61b1
 @SKEWS.register("marker")

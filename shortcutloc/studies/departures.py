@@ -35,5 +35,6 @@ def departures(settings: Mapping[str, Any]) -> str:
             found.append(f"{name} {ours:g} for {value:g}" if isinstance(value, float) else f"{name} {ours} for {value}")
     for split, limit in (("train", "limit"), ("test", "test_limit")):
         found += [f"a subset of {settings[f'{split}_images']:,} {split} images"] if settings[limit] else []
+    found += ["antialiased watermarks"] if settings["skew"] in ("watermark", "watermark-weak") else []
     found += ["the built-in watermark digits"] if settings["built_in_digits"] else []
     return "; ".join(found) or "none"
