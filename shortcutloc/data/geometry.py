@@ -49,9 +49,9 @@ class View:
     "How stored images become a network's input."
 
     size: int
-    augment: str = "none"  # `crop` is a random resized crop, and `paper` adds a flip
+    augment: str = "none"  # `crop` is a random resized crop, `paper` adds a flip, and `paper-tall` turns `ratio` over
     area: tuple[float, float] = (0.8, 1)
-    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)  # a crop's width over its height
     centre: float | None = None  # the share of the short side that a central crop keeps; None keeps the whole picture
     normalize: str = "imagenet"
     channels: int = 3
@@ -60,14 +60,15 @@ class View:
         "A box for `cut` for each picture."
         rng, count = np.random.default_rng(seed), len(aspects)
         aspects = aspects if self.centre else np.ones(count)
+        low, high = (1 / self.ratio[1], 1 / self.ratio[0]) if self.augment == "paper-tall" else self.ratio
         area = rng.uniform(*self.area, (count, 10))
-        ratio = np.exp(rng.uniform(math.log(self.ratio[0]), math.log(self.ratio[1]), (count, 10))) / aspects[:, None]
+        ratio = np.exp(rng.uniform(math.log(low), math.log(high), (count, 10))) / aspects[:, None]
         sides = np.stack([np.sqrt(area * ratio), np.sqrt(area / ratio)], 2)
         fits = sides.max(2) <= 1
         sides = sides[np.arange(count), fits.argmax(1)]
         boxes = np.hstack([sides / 2 + rng.random((count, 2)) * (1 - sides), sides])
-        boxes = np.where(fits.any(1)[:, None], boxes, centre_boxes(aspects, aspects.clip(*self.ratio)))
-        if self.augment == "paper":
+        boxes = np.where(fits.any(1)[:, None], boxes, centre_boxes(aspects, aspects.clip(low, high)))
+        if self.augment in ("paper", "paper-tall"):
             boxes[:, 2] *= rng.choice([-1, 1], count)
         return boxes
 

@@ -107,8 +107,9 @@ class DataOptions(Options):
     )
     augment: str | None = option(
         None,
-        "none, crop, or paper (crop and flip). Default: paper for the paper's data, unless it could erase the cue.",
-        one_of("none", "crop", "paper"),
+        "none, crop, paper (crop and flip), or paper-tall (the same, with the authors' tall crops of CelebA). "
+        "Default: paper for the paper's data, unless it could erase the cue.",
+        one_of("none", "crop", "paper", "paper-tall"),
         InKey.DERIVED,
     )
     normalize: str = option(

@@ -19,6 +19,7 @@ __all__ = ['departures']
 def _papers_values(settings: Mapping[str, Any]) -> dict[str, Any]:
     usual = {"size": 224, "augment": "paper", "precision": "float32", "norm_stats": "anchor", "clean_cue": "random"}
     usual |= {"normalize": "imagenet", "cuts": None, "species": "corrected", "metric": "error"}
+    usual |= {"augment": "paper-tall"} if settings["data"] == "celeba" else {}
     usual["classes"] = 10 if settings["data"] == "cifar10" else 2
     recipe = paper_recipe(settings["data"], settings["model"], settings["optimizer"], settings["init"] != "scratch")
     return usual | (asdict(recipe) if recipe else {})
