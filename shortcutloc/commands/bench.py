@@ -23,7 +23,7 @@ from ..results.pages import Page, Result, Section
 from ..runs.timing import SCHEMES, SUITE, Case, time_case
 from ..store.mirror.tracker import Tracker
 from ..store.stores import Store
-from ..training.hardware import pick_device, pick_precision, timed
+from ..training.hardware import cpu_has_bf16, pick_device, pick_precision, timed
 
 # %% auto #0
 __all__ = ['Benchmark', 'bench']
@@ -88,15 +88,28 @@ class Benchmark(Result):
     def _files(self) -> dict[str, Any]:
         return {"bench.csv": self.steps}
 
+# %% ../../nbs/api/commands/bench.ipynb #71cea875
+def _machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return f"{platform.machine()} {device.type}"
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"{platform.machine()} cpu with {instructions}" + " and bf16" * (instructions == "AVX512" and cpu_has_bf16())
+
 # %% ../../nbs/api/commands/bench.ipynb #7611f5ca
 @takes(BenchOptions)
 def bench(options: BenchOptions) -> Benchmark:
-    "Time the paired trainer against the authors' scheme and literal Algorithm 1. The baselines stay in float32."
+    "Time the paired trainer against the authors' scheme and literal Algorithm 1, in float32 and under autocast."
     target = pick_device(options.device)
     precision = pick_precision(options.precision, target)
     cases = SUITE if options.suite else [Case(options.model, options.size, options.batch_size, str(options.sets))]
     run = _time_run(options) if options.whole_run else {}
     timing = options.rounds, target, precision, options.compile, options.literal
     steps = pd.DataFrame([time_case(case, *timing) for case in cases])
-    name = torch.cuda.get_device_name(target) if target.type == "cuda" else f"{platform.machine()} {target.type}"
-    return Benchmark(steps, run, f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {precision}")
+    name = _machine(target)
+    return Benchmark(
+        steps.assign(machine=name),
+        run,
+        f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {precision}",
+    )

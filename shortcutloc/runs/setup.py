@@ -16,7 +16,7 @@ from torch import nn
 
 from ..common.code import code_fingerprint, is_code, load_code
 from ..common.hashing import digest
-from ..common.messages import InputError
+from ..common.messages import InputError, flag, warn
 from ..data.pairs import Data
 from ..networks.architectures import fingerprint, model_label
 from ..networks.cutting import layer_names
@@ -27,8 +27,8 @@ from ..options.training import SettingOptions
 from .inputs import data_for, network_for
 from ..store.mirror.tracker import Tracker
 from ..store.stores import Store
-from ..training.hardware import pick_device, pick_precision, seeded
-from ..training.recipes import Recipe, choose_recipe
+from ..training.hardware import cpu_has_bf16, pick_device, pick_precision, seeded
+from ..training.recipes import Recipe, choose_recipe, paper_recipe, rate_caution
 
 # %% auto #0
 __all__ = ['METHOD', 'title_of', 'Setup']
@@ -46,14 +46,32 @@ def title_of(settings: Mapping[str, Any]) -> str:
     skew = "no skew imposed" if settings["skew"] == "none" else f"{settings['skew']} skew"
     return f"{settings['model']} on {settings['data']}, {skew}"
 
-# %% ../../nbs/api/runs/setup.ipynb #974d95ee
+# %% ../../nbs/api/runs/setup.ipynb #2722a242
+def _is_large(blocks: nn.Sequential) -> bool:
+    return sum(weight.numel() for weight in blocks.parameters()) > 1e6
+
+# %% ../../nbs/api/runs/setup.ipynb #b1193964
 def _recipe(options: SettingOptions, data: Data, blocks: nn.Sequential) -> Recipe:
-    large = sum(weight.numel() for weight in blocks.parameters()) > 1e6  # a small one is repaired at the full rate
-    fine_tune = large if options.trained else bool(options.pretrained or options.weights)
+    fine_tune = _is_large(blocks) if options.trained else bool(options.pretrained or options.weights)
     batch_norm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in blocks.modules())
     values = {each.name: getattr(options, each.name) for each in fields(Recipe)}
     name = model_label(options.model)
     return choose_recipe(data.settings["preset"], name, fine_tune, len(data.train), batch_norm, **values)
+
+# %% ../../nbs/api/runs/setup.ipynb #abd0c0d6
+def _rate_caution(setup: Setup, blocks: nn.Sequential) -> str | None:
+    options = setup.options
+    papers = paper_recipe(setup.data.settings["preset"], setup.name, setup.recipe.optimizer, fine_tune=True)
+    if papers is None or options.lr is not None or not (options.pretrained or options.weights):
+        return None
+    return rate_caution(setup.name, blocks, from_file=bool(options.weights))
+
+# %% ../../nbs/api/runs/setup.ipynb #aa17fe6f
+def _speed_advice(setup: Setup, blocks: nn.Sequential) -> list[str]:
+    long = len(setup.data.train) * setup.recipe.epochs * setup.data.view.size**2 > 1e8 and _is_large(blocks)
+    if long and setup.device.type == "cpu" and setup.options.precision == "auto" and cpu_has_bf16():
+        return [f"This CPU has bf16 instructions, so {flag('precision', 'bf16')} would shorten this long training."]
+    return []
 
 # %% ../../nbs/api/runs/setup.ipynb #1c2fc56d
 class Setup:
@@ -78,6 +96,9 @@ class Setup:
             raise InputError("The network has no weights to train.")
         self.layers = [layer_names(block) for block in blocks]
         self.recipe = _recipe(options, self.data, blocks)
+        self._advice = _speed_advice(self, blocks)
+        if caution := _rate_caution(self, blocks):
+            warn(caution)
 
     def _make(self, seed: int) -> nn.Sequential:
         options = self.options
@@ -113,4 +134,5 @@ class Setup:
     def __repr__(self) -> str:
         recipe = self.recipe
         how = f"{recipe.epochs} epochs of {recipe.optimizer} at rate {recipe.lr:.3g}, batch {recipe.batch_size}"
-        return "\n".join([repr(self.data), *self.notes, f"{self.name}: {how}, on {self.device} in {self.precision}."])
+        training = f"{self.name}: {how}, on {self.device} in {self.precision}."
+        return "\n".join([repr(self.data), *self.notes, training, *self._advice])

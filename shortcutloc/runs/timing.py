@@ -33,7 +33,7 @@ class Case(NamedTuple):
     batch_size: int = 64
     sets: str = "prefix"
 
-# %% ../../nbs/api/runs/timing.ipynb #42e5c61a
+# %% ../../nbs/api/runs/timing.ipynb #b248b82f
 SUITE = [
     Case(),
     Case(size=224, batch_size=32),
@@ -43,7 +43,7 @@ SUITE = [
     Case("deit-ti", 224, 8),
     Case("convnext-t", 64, 16),
 ]
-SCHEMES = {"authors": AuthorsScheme, "literal": LiteralScheme}
+SCHEMES = {"authors": AuthorsScheme, "autocast": partial(AuthorsScheme, precision="bf16"), "literal": LiteralScheme}
 
 # %% ../../nbs/api/runs/timing.ipynb #b449f32b
 def _adamw(weights: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -83,9 +83,10 @@ def time_case(
     "One row of the benchmark. Each round gives one ratio, and the row has their median and range."
     with seeded("bench"):
         blocks, batch = load_model(case.model, size=case.size).to(device), _batch(case, device)
-    sets, steps, row = named_sets(case.sets, len(blocks)), {}, case._asdict()
+    sets, steps, row = named_sets(case.sets, len(blocks)), {}, case._asdict() | {"precision": precision}
     makers: dict[str, Any] = {"trainer": partial(PairedTrainer, precision=precision, compile=compile)}
-    makers |= {name: scheme for name, scheme in SCHEMES.items() if literal or name != "literal"}
+    wanted = {"authors": True, "autocast": precision == "bf16", "literal": literal}
+    makers |= {name: scheme for name, scheme in SCHEMES.items() if wanted[name]}
     with memory_advice(), keep_generators(device), progress(len(makers) * (rounds + 1), f"Timing {case.model}") as bar:
         for name, make in makers.items():
             with PeakMemory(device) as memory:

@@ -22,10 +22,10 @@ from ..common.messages import warn
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'save_tensors', 'save_state', 'load_state']
 
-# %% ../../nbs/api/training/checkpoints.ipynb #592d531e
+# %% ../../nbs/api/training/checkpoints.ipynb #0c6f5864
 CHECKPOINT_FORMAT = 1
 
-
+# %% ../../nbs/api/training/checkpoints.ipynb #3e4a8307
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     "Write a safetensors file atomically. A full disk raises `OSError`."
     plain, seen = {}, set()
@@ -43,7 +43,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[st
             raise OSError(errno.EIO, str(error), str(path)) from error
         temporary.chmod(mode)
 
-
+# %% ../../nbs/api/training/checkpoints.ipynb #3f2d3b77
 def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors[name := str(len(tensors))] = value
@@ -54,7 +54,7 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {"list" if isinstance(value, list) else "tuple": [_pack(item, tensors) for item in value]}
     return value
 
-
+# %% ../../nbs/api/training/checkpoints.ipynb #c2d5fc01
 def _unpack(value: Any, tensor: Callable[[str], Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
@@ -65,12 +65,13 @@ def _unpack(value: Any, tensor: Callable[[str], Tensor]) -> Any:
         return {key: _unpack(item, tensor) for key, item in content}
     return (list if kind == "list" else tuple)(_unpack(item, tensor) for item in content)
 
-
+# %% ../../nbs/api/training/checkpoints.ipynb #485e2505
 def save_state(path: Path, state: Mapping[str, Any]) -> None:
+    "Write nested dicts, lists, numbers and tensors."
     tensors: dict[str, Tensor] = {}
     save_tensors(path, tensors, {"format": str(CHECKPOINT_FORMAT), "state": json.dumps(_pack(state, tensors))})
 
-
+# %% ../../nbs/api/training/checkpoints.ipynb #2a317e1a
 def load_state(path: Path) -> dict[str, Any] | None:
     "The saved state. None if there is none, or if the file is damaged: training again gives the same result."
     if not path.exists():

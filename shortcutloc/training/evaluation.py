@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..common.identity import NetworkId, Shared
 from ..common.messages import progress
 from ..data.pairs import Images
+from .fast.allocation import reusing_memory
 from .fast.kernels import fresh, laid_out
 from .hardware import autocast, runs_side_by_side, side_by_side
 from .paired import Family, PairedTrainer, prefix_length
@@ -26,14 +27,15 @@ from .paired import Family, PairedTrainer, prefix_length
 # %% auto #0
 __all__ = ['eval_batch', 'evaluating', 'predict', 'predict_all']
 
-# %% ../../nbs/api/training/evaluation.ipynb #a8ba2015
+# %% ../../nbs/api/training/evaluation.ipynb #5b5a1c6b
 def eval_batch(images: Images, device: torch.device) -> int:
     "A batch size whose activations stay in cache on a CPU, or fill a GPU."
     return int(np.clip(2 ** (23 if device.type == "cuda" else 19) // images.view.size**2, 32, 256))
 
-
+# %% ../../nbs/api/training/evaluation.ipynb #b6c99e86
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
+    "Within this block, the module is in eval mode and takes no gradients."
     modes = {layer: layer.training for layer in module.modules()}
     try:
         module.eval()
@@ -43,16 +45,16 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         for layer, training in modes.items():
             layer.training = training
 
-
+# %% ../../nbs/api/training/evaluation.ipynb #a06b357a
 def predict(network: nn.Module, images: Images, precision: str = "float32") -> np.ndarray:
     "The network's outputs, with a row for each image."
     weight = next(network.parameters())
-    with evaluating(network), autocast(weight.device, precision):
+    with evaluating(network), autocast(weight.device, precision), reusing_memory():
         chunks = images.chunks(eval_batch(images, weight.device))
         outputs = [network(chunk.inputs(weight.device).to(weight.dtype)) for chunk in chunks]
     return torch.cat(outputs).float().cpu().numpy()
 
-# %% ../../nbs/api/training/evaluation.ipynb #f117eaca
+# %% ../../nbs/api/training/evaluation.ipynb #e4687ac0
 def _family_outputs(family: Family, x: Tensor, norm_stats: str, precision: str) -> dict[Shared | None, Tensor]:
     outputs, after = {}, dict[nn.Module, Tensor]()  # what each block of the prefix gave
     with evaluating(family.held()), autocast(x.device, precision):
@@ -64,7 +66,7 @@ def _family_outputs(family: Family, x: Tensor, norm_stats: str, precision: str) 
             outputs[shared] = functools.reduce(lambda y, block: block(y), blocks[depth:], fresh(y)).float()
     return outputs
 
-
+# %% ../../nbs/api/training/evaluation.ipynb #c01264a2
 def predict_all(
     trainer: PairedTrainer, sets: Mapping[str, Images], norm_stats: str = "own"
 ) -> dict[NetworkId, dict[str, np.ndarray]]:
@@ -74,7 +76,7 @@ def predict_all(
     distinct, inverse = np.unique(twins, axis=0, return_inverse=True)
     images = replace(first, rows=distinct[:, 0], attributes=distinct[:, 1], labels=distinct[:, 1])
     dtype, outputs = next(families["clean"].anchor.parameters()).dtype, defaultdict(list)
-    with progress(len(images), "Evaluating") as bar:
+    with progress(len(images), "Evaluating") as bar, reusing_memory():
         for chunk in images.chunks(eval_batch(images, trainer.device)):
             x = laid_out(
                 chunk.inputs(trainer.device).to(dtype), bool(trainer._traits and trainer._traits.channels_last)

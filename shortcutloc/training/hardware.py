@@ -28,12 +28,13 @@ from ..common.hashing import derive_seed
 from ..common.messages import InputError, flag
 
 # %% auto #0
-__all__ = ['pick_device', 'pick_precision', 'autocast', 'memory_advice', 'free_memory', 'repeating', 'generators',
+__all__ = ['pick_device', 'pick_precision', 'autocast', 'cpu_has_bf16', 'memory_advice', 'free_memory', 'repeating', 'generators',
            'generator_state', 'seed_device', 'block_seed', 'keep_generators', 'seeded', 'runs_side_by_side',
            'side_by_side', 'PeakMemory', 'Stopwatch', 'timed']
 
-# %% ../../nbs/api/training/hardware.ipynb #9eb41866
+# %% ../../nbs/api/training/hardware.ipynb #293ec4b6
 def pick_device(device: str | torch.device = "auto") -> torch.device:
+    "The device of that name, which must be available."
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if device == "auto":
         return torch.device(next(kind for kind, there in available.items() if there))
@@ -45,21 +46,29 @@ def pick_device(device: str | torch.device = "auto") -> torch.device:
         raise InputError(f"The device {device} is not available here. Use {flag('device', 'auto')}.")
     return torch.device(f"{kind}:{index}" if index else kind)
 
-
+# %% ../../nbs/api/training/hardware.ipynb #69403820
 def pick_precision(precision: str, device: torch.device) -> str:
+    "`float32` or `bf16`."
     precision = choose(precision, ["auto", "float32", "bf16"], "precision")
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bf16" and not native and device.type != "cpu":
         raise InputError(f"{device} has no bf16. Use {flag('precision', 'float32')}.")
     return precision if precision != "auto" else "bf16" if native else "float32"
 
-
+# %% ../../nbs/api/training/hardware.ipynb #7fb306d1
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager:
+    "The context for a forward pass in that precision."
     return torch.autocast(device.type, torch.bfloat16) if precision == "bf16" else contextlib.nullcontext()
+
+# %% ../../nbs/api/training/hardware.ipynb #797171f0
+def cpu_has_bf16() -> bool:
+    "Whether this CPU multiplies in bf16 itself."
+    return torch.cpu._is_avx512_bf16_supported()
 
 # %% ../../nbs/api/training/hardware.ipynb #0988f868
 @contextmanager
 def memory_advice() -> Iterator[None]:
+    "Within this block, running out of memory is an `InputError`."
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -99,7 +108,7 @@ def repeating(wanted: bool) -> Iterator[None]:
     finally:
         torch.backends.cudnn.deterministic = before
 
-# %% ../../nbs/api/training/hardware.ipynb #fb424fce
+# %% ../../nbs/api/training/hardware.ipynb #9a765300
 def generators(device: torch.device) -> list[torch.Generator]:
     "The generators that a layer on `device` may draw from."
     if device.type == "cuda":
@@ -107,27 +116,30 @@ def generators(device: torch.device) -> list[torch.Generator]:
         return [torch.default_generator, torch.cuda.default_generators[index]]
     return [torch.default_generator, *([torch.mps._get_default_mps_generator()] if device.type == "mps" else [])]
 
-
+# %% ../../nbs/api/training/hardware.ipynb #617eed80
 def generator_state(device: torch.device) -> torch.Tensor:
+    "The state of all those generators, to tell whether anything drew from them."
     return torch.cat([generator.get_state() for generator in generators(device)])
 
-
+# %% ../../nbs/api/training/hardware.ipynb #82acc925
 def seed_device(device: torch.device, seed: int) -> None:
+    "Seed all those generators."
     for generator in generators(device):
         generator.manual_seed(seed)
 
-
+# %% ../../nbs/api/training/hardware.ipynb #b5bc0314
 def block_seed(seed: int, step: int, block: int) -> int:
+    "The seed for one block's draws in one step."
     return derive_seed(seed, "draws", step, block)
 
-
+# %% ../../nbs/api/training/hardware.ipynb #b5f2134f
 def keep_generators(device: torch.device) -> contextlib.AbstractContextManager:
     "Restores the generators of the CPU and of `device` afterwards."
     if device.type in ("cuda", "mps"):
         return torch.random.fork_rng([device], device_type=device.type)
     return torch.random.fork_rng([])
 
-
+# %% ../../nbs/api/training/hardware.ipynb #19fbf3a7
 @contextmanager
 def seeded(*key: object) -> Iterator[None]:
     "Draws on the CPU, such as initial weights, depend on `key` alone."
@@ -135,7 +147,7 @@ def seeded(*key: object) -> Iterator[None]:
         torch.default_generator.manual_seed(derive_seed(*key))
         yield
 
-# %% ../../nbs/api/training/hardware.ipynb #69393129
+# %% ../../nbs/api/training/hardware.ipynb #8652d22d
 @lru_cache
 def _workers(threads: int, process: int) -> list[ThreadPoolExecutor]:
     def start() -> None:
@@ -149,11 +161,12 @@ def _workers(threads: int, process: int) -> list[ThreadPoolExecutor]:
     torch.set_num_threads(threads)  # threads that start later copy the last count set
     return workers
 
-
+# %% ../../nbs/api/training/hardware.ipynb #3ce322da
 def runs_side_by_side(device: torch.device) -> bool:
+    "Whether two jobs on this device should run at once."
     return device.type == "cpu" and torch.get_num_threads() > 1 and not torch.is_autocast_enabled("cpu")
 
-
+# %% ../../nbs/api/training/hardware.ipynb #d3bf558a
 def side_by_side(jobs: Sequence[Callable[[], Any]], parallel: bool) -> list[Any]:
     "The results of two jobs, run at once if `parallel`."
     if not parallel:
@@ -199,6 +212,8 @@ class PeakMemory:
 
 # %% ../../nbs/api/training/hardware.ipynb #15ec9be6
 class Stopwatch:
+    "Sums the seconds that a device spends in `running` blocks."
+
     def __init__(self, device: torch.device, seconds: float = 0) -> None:
         self.device, self._seconds, self._spans = device, seconds, list[tuple[Any, Any]]()
 

@@ -26,6 +26,7 @@ from ..common.checks import number
 from ..common.messages import Stopped, progress, say, warn
 from ..data.batches import Batch, Batches
 from .checkpoints import load_state, save_state
+from .fast.allocation import reusing_memory
 from .fast.kernels import fuse, laid_out, lay_out, load_optimizer, set_rate, try_out
 from .hardware import autocast, block_seed, keep_generators, memory_advice, seed_device
 from .recipes import Recipe
@@ -33,8 +34,10 @@ from .recipes import Recipe
 # %% auto #0
 __all__ = ['Curves', 'CURVE_POINTS', 'Task', 'HeldSignals', 'checkpoint_seconds', 'fit', 'Objective', 'Learner']
 
-# %% ../../nbs/api/training/loop.ipynb #1d6b132d
+# %% ../../nbs/api/training/loop.ipynb #9fb3baaf
 class Task(Protocol):
+    "What the loop can train."
+
     def step(self, batch: Batch) -> Mapping[str, Tensor]:
         "Train on one batch, and return losses by name."
 
@@ -42,11 +45,13 @@ class Task(Protocol):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
-
+# %% ../../nbs/api/training/loop.ipynb #98147ab9
 Curves = dict[str, list[tuple[int, float]]]  # for each loss, the step and the mean since the point before
 
-# %% ../../nbs/api/training/loop.ipynb #2c10cc52
+# %% ../../nbs/api/training/loop.ipynb #e0070330
 class HeldSignals:
+    "Within this block, signals wait for `release`."
+
     def __enter__(self) -> HeldSignals:
         self.received: list[int] = []
         names = ("SIGINT", "SIGTERM", "SIGUSR2") if threading.current_thread() is threading.main_thread() else ()
@@ -74,21 +79,22 @@ class HeldSignals:
         if kind is None:
             self.release()
 
-# %% ../../nbs/api/training/loop.ipynb #102cf840
+# %% ../../nbs/api/training/loop.ipynb #143ee606
 CURVE_POINTS = 200
 
-
+# %% ../../nbs/api/training/loop.ipynb #a5e10189
 def checkpoint_seconds() -> float:
+    "The time between checkpoints."
     return number(os.environ.get("SHORTCUTLOC_CHECKPOINT_SECONDS", 300), "SHORTCUTLOC_CHECKPOINT_SECONDS", zero=True)
 
-
+# %% ../../nbs/api/training/loop.ipynb #c4cd5073
 def _save(path: Path, task: Task, **state: Any) -> None:
     try:
         save_state(path, state | {"task": task.state_dict()})
     except OSError as error:
         warn(f"Cannot write the checkpoint {path} ({error.strerror}). Training goes on without it.")
 
-
+# %% ../../nbs/api/training/loop.ipynb #395b9dc6
 def fit(
     task: Task,
     batches: Batches,
@@ -105,7 +111,7 @@ def fit(
     if 0 < start < len(batches):
         say(f"{title}: resuming at step {start:,} of {len(batches):,}.")
     interval, every, last = checkpoint_seconds(), math.ceil(len(batches) / CURVE_POINTS), time.monotonic()
-    with HeldSignals() as signals, memory_advice(), progress(len(batches), title, start) as bar:
+    with HeldSignals() as signals, memory_advice(), reusing_memory(), progress(len(batches), title, start) as bar:
         for step, batch in enumerate(_ahead(batches, start), start + 1):
             losses, end = task.step(batch), step == len(batches)
             pending.append(torch.stack([loss.float() for loss in losses.values()]))
@@ -125,7 +131,7 @@ def fit(
                 signals.release()
     return curves
 
-
+# %% ../../nbs/api/training/loop.ipynb #30981e74
 def _ahead(batches: Batches, start: int) -> Iterator[Batch]:
     "The batches from `start` on. For a GPU, a thread prepares each while the one before it trains."
     if torch.device(batches.device).type != "cuda" or start == len(batches):
@@ -138,7 +144,7 @@ def _ahead(batches: Batches, start: int) -> Iterator[Batch]:
             yield ready
         yield coming.result()
 
-# %% ../../nbs/api/training/loop.ipynb #ebbd524f
+# %% ../../nbs/api/training/loop.ipynb #cb4c70e8
 class Objective(nn.Module):
     "The loss of a network on a batch. `progress` is the share of steps done, and `step` their number."
 
@@ -147,7 +153,7 @@ class Objective(nn.Module):
     def forward(self, network: nn.Module, batch: Batch) -> Tensor:
         return F.cross_entropy(network(batch.inputs[-1]), batch.labels)
 
-
+# %% ../../nbs/api/training/loop.ipynb #5b31222b
 class Learner:
     "Trains `network` in place. `groups` are the optimizer's parameter groups, by default all that can be trained."
 
@@ -172,7 +178,7 @@ class Learner:
     def _adopt(self, last: bool | None) -> None:
         self.channels_last = last
         if last:
-            lay_out(self.network)
+            lay_out(self.network, self.precision)
 
     def _seed(self, block: int, *_: object) -> None:
         seed_device(self.device, block_seed(self.seed, self.steps, block))

@@ -15,11 +15,13 @@ import torch
 from ..common.messages import InputError, flag
 
 # %% auto #0
-__all__ = ['EPOCHS', 'RATES', 'Recipe', 'paper_recipe', 'default_recipe', 'choose_recipe']
+__all__ = ['EPOCHS', 'RATES', 'PAPER_KERNELS', 'Recipe', 'paper_recipe', 'rate_caution', 'default_recipe', 'choose_recipe']
 
 # %% ../../nbs/api/training/recipes.ipynb #f16ac6ed
 @dataclass(frozen=True)
 class Recipe:
+    "An optimizer, its schedule and the batches."
+
     optimizer: str = "adamw"  # or `sgd`, with Nesterov momentum
     epochs: int = 4
     batch_size: int = 64
@@ -48,7 +50,7 @@ class Recipe:
 
         return share
 
-# %% ../../nbs/api/training/recipes.ipynb #a725c5c4
+# %% ../../nbs/api/training/recipes.ipynb #e95fe202
 EPOCHS = {"cifar10": (100, 20), "waterbirds": (1000, 20), "celeba": (10, 2)}  # from scratch, fine-tuning
 RATES = {  # (optimizer, fine-tuning): for each network, the peak and the last rate before scaling
     ("adamw", True): dict.fromkeys(["deit-ti", "resnet18", "vgg11", "convnext-t"], (1e-5, 1e-7)),
@@ -62,7 +64,7 @@ RATES = {  # (optimizer, fine-tuning): for each network, the peak and the last r
     ("sgd", False): {"deit-ti": (2e-4, 5e-7), "resnet18": (5e-3, 2e-5), "vgg11": (5e-3, 2e-5)},
 }
 
-
+# %% ../../nbs/api/training/recipes.ipynb #afee7db3
 def paper_recipe(data: str | None, model: str, optimizer: str, fine_tune: bool, batch_size: int = 256) -> Recipe | None:
     "The paper's recipe, where it has one."
     rates = RATES[optimizer, fine_tune].get(model.partition(".")[0])
@@ -71,6 +73,27 @@ def paper_recipe(data: str | None, model: str, optimizer: str, fine_tune: bool, 
     scale, decay = (math.sqrt(batch_size), 0.01) if optimizer == "adamw" else (batch_size, 1e-4)
     peak, last = (rate * scale for rate in rates)
     return Recipe(optimizer, EPOCHS[data][fine_tune], batch_size, peak, last, decay, 0.02 if fine_tune else 0.05)
+
+# %% ../../nbs/api/training/recipes.ipynb #8013d868
+PAPER_KERNELS = {"resnet18": 0.020843}  # the root mean square of all kernels of microsoft/resnet-18
+
+# %% ../../nbs/api/training/recipes.ipynb #3b92ccde
+def rate_caution(model: str, network: torch.nn.Module, from_file: bool) -> str | None:
+    "A warning if the paper's fine-tuning rate is to move other weights than the paper's."
+    name, _, tag = model.partition(".")
+    if not from_file and tag in ("", "tv_in1k"):
+        return None
+    size = ""
+    if name in PAPER_KERNELS:
+        kernels = torch.cat([weight.detach().flatten() for weight in network.parameters() if weight.ndim == 4])
+        ratio = float(kernels.double().square().mean().sqrt()) / PAPER_KERNELS[name]
+        if abs(ratio - 1) < 1e-3:
+            return None
+        size = f", whose kernels are {ratio:.2f} times as large"
+    return (
+        f"The rate is the paper's, which was chosen for its own pretrained {name}. "
+        f"This run starts from other weights{size}. If the clean anchor learns little, give another {flag('lr')}."
+    )
 
 # %% ../../nbs/api/training/recipes.ipynb #068599a8
 def _epochs(images: int, batch_size: int, usual: int) -> int:

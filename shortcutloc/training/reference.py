@@ -18,11 +18,11 @@ from .hardware import block_seed, seed_device
 # %% auto #0
 __all__ = ['OTHER', 'MakeOptimizer', 'ReferenceTrainer']
 
-# %% ../../nbs/api/training/reference.ipynb #ac96e468
+# %% ../../nbs/api/training/reference.ipynb #7494b9e9
 OTHER = {"clean": "skewed", "skewed": "clean"}
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
-
+# %% ../../nbs/api/training/reference.ipynb #4f0f4815
 class ReferenceTrainer:
     "One intervened network that shares the blocks `shared` with the `anchor` (`clean` or `skewed`)."
 

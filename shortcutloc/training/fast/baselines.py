@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...common.identity import Shared
+from ..hardware import autocast
 from ..paired import prefix_length
 from ..reference import OTHER, MakeOptimizer, ReferenceTrainer
 
@@ -23,8 +24,10 @@ __all__ = ['AuthorsScheme', 'LiteralScheme']
 class AuthorsScheme:
     "Shared modules, and a prefix that every network computes again."
 
-    def __init__(self, blocks: nn.Sequential, sets: Sequence[Shared], optimizer: MakeOptimizer) -> None:
-        self.networks = []
+    def __init__(
+        self, blocks: nn.Sequential, sets: Sequence[Shared], optimizer: MakeOptimizer, precision: str = "float32"
+    ) -> None:
+        self.networks, self.precision = [], precision
         for stream in OTHER:
             anchor = copy.deepcopy(blocks).train()
             for shared in [*sets, None]:
@@ -37,9 +40,11 @@ class AuthorsScheme:
 
     def step(self, clean: Tensor, skewed: Tensor, labels: Tensor) -> None:
         for prefix, rest, source, own, optimizer in self.networks:
-            with torch.no_grad():
-                x = prefix(clean if source == "clean" else skewed)
-            F.cross_entropy(rest(x), labels).backward(inputs=own)
+            with autocast(labels.device, self.precision):
+                with torch.no_grad():
+                    x = prefix(clean if source == "clean" else skewed)
+                loss = F.cross_entropy(rest(x), labels)
+            loss.backward(inputs=own)
             optimizer.step()
             optimizer.zero_grad()
 

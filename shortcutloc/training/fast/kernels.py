@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .convolutions import WideConv2d
+from .layers import speed_up, use_usual_layers
 from ..hardware import generator_state, keep_generators
 
 # %% auto #0
@@ -58,23 +58,19 @@ def fresh(x: Any) -> Any:
     "A copy of every tensor in `x`."
     return tree_map_only(Tensor, Tensor.clone, x)
 
-# %% ../../../nbs/api/training/fast/kernels.ipynb #d848b8f6
-def lay_out(module: nn.Module) -> nn.Module:
-    "Store the kernels of 2-D convolutions with channels last, and give the wide ones faster methods."
+# %% ../../../nbs/api/training/fast/kernels.ipynb #39ba37b7
+def lay_out(module: nn.Module, precision: str = "float32") -> nn.Module:
+    "Store the kernels of 2-D convolutions with channels last, and put faster layers in."
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d) and isinstance(layer.weight, nn.Parameter):
             layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
-            if WideConv2d.suits(layer):
-                layer.__class__ = WideConv2d
-    return module
+    return speed_up(module, precision)
 
-# %% ../../../nbs/api/training/fast/kernels.ipynb #e4e93ad8
+# %% ../../../nbs/api/training/fast/kernels.ipynb #67a623fc
 def standalone(blocks: Iterable[nn.Module]) -> nn.Sequential:
     "A copy in eval mode, with torch's own layers and layout, that shares memory with nothing."
     network = copy.deepcopy(nn.Sequential(*blocks)).eval()
-    for layer in network.modules():
-        if type(layer) is WideConv2d:
-            cast(Any, layer).__class__ = nn.Conv2d
+    use_usual_layers(network)
     for weight in network.parameters():
         weight.data = weight.data.clone(memory_format=torch.contiguous_format)
     return network
