@@ -14,6 +14,8 @@ from torch import nn
 
 import shortcutloc as sl
 from shortcutloc.runs import paired, passes
+from shortcutloc.runs.interventions import InterventionRun
+from shortcutloc.store.folders import Done
 from shortcutloc.store.stores import Store
 from shortcutloc.studies.gathering import gather
 from shortcutloc.training import hardware
@@ -180,4 +182,5 @@ def test_a_report_leaves_out_freeze_runs_that_a_revision_outdated():
     runs = sl.intervene(interventions="freeze", blocks=[4], **QUICK | {"seeds": 2}).runs
     run = Store.at().run(runs["run_id"][0].partition("/")[0])
     run.write(replace(run.record, settings=run.record.common("revision")))
-    assert gather(Store.at().runs()).interventions["seed"].tolist() == [1]
+    assert InterventionRun.table([Done(run) for run in Store.at().runs()])["seed"].tolist() == [1]
+    assert gather(Store.at().runs()).mitigation["seeds"].tolist() == [1]
