@@ -83,7 +83,8 @@ def time_case(
     "One row of the benchmark. Each round gives one ratio, and the row has their median and range."
     with seeded("bench"):
         blocks, batch = load_model(case.model, size=case.size).to(device), _batch(case, device)
-    sets, steps, row = named_sets(case.sets, len(blocks)), {}, case._asdict() | {"precision": precision}
+    sets, steps = named_sets(case.sets, len(blocks)), {}
+    row: dict[str, Any] = case._asdict() | {"precision": precision}
     makers: dict[str, Any] = {"trainer": partial(PairedTrainer, precision=precision, compile=compile)}
     wanted = {"authors": True, "autocast": precision == "bf16", "literal": literal}
     makers |= {name: scheme for name, scheme in SCHEMES.items() if wanted[name]}
