@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PORT ?= 8000
 
-.PHONY: demo test export docs lab
+.PHONY: demo test export docs serve lab
 
 demo: $(READY)
 	$(BIN)/shortcutloc localize
@@ -24,11 +25,18 @@ export: $(READY)
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-# Without Quarto on the PATH, nbdev would try to download and install it.
+# The Reference is drawn anew from the declarations. Without Quarto on the PATH, nbdev would try to download and install it.
 docs: $(READY)
 	@command -v quarto >/dev/null || { echo "Install Quarto first: https://quarto.org/docs/get-started/"; exit 1; }
+	$(BIN)/nbdev-test nbs/guides/reference.ipynb --save
+	$(BIN)/nbdev-clean --fname nbs/guides/reference.ipynb
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-readme
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs --n-workers 1
+
+# The site's search needs a server.
+serve:
+	@test -f _docs/index.html || $(MAKE) docs
+	$(PYTHON) -m http.server --bind 127.0.0.1 --directory _docs $(PORT)
 
 lab: $(READY)
 	$(BIN)/jupyter lab --ip 127.0.0.1 nbs/guides/tutorial.ipynb

@@ -3,22 +3,18 @@ project:
 
 format:
   html:
-    theme: cosmo
+    theme: [cosmo, site/theme.scss]
+    filters: [site/pages.lua]
+    include-in-header: site/search.html
     toc: true
     format-links: false
-    html-math-method: plain
+    html-math-method: mathml
     code-overflow: wrap
     tbl-colwidths: false
     fontsize: 15px
     grid:
       body-width: 1050px
       margin-width: 200px
-    include-in-header:
-      text: |
-        <style>
-        .cell-output img {max-width: 100%} .cell-output {overflow-x: auto}
-        .cell-output pre code, pre > code.sourceCode {white-space: pre-wrap}
-        </style>
 
 website:
   navbar:
@@ -26,6 +22,5 @@ website:
     search: true
   sidebar:
     style: floating
-    collapse-level: 2
 
 metadata-files: [nbdev.yml, sidebar.yml]

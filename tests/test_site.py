@@ -1,5 +1,9 @@
 """What a user sees: the tutorial in a real kernel, and the site, a report and the MLflow UI in a real browser."""
 
+import ast
+import html
+import inspect
+import json
 import os
 import re
 import shutil
@@ -84,17 +88,120 @@ def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
         expect(page.get_by_text("weights.safetensors").first).to_be_visible()
 
 
-@needs_site
-def test_the_site_in_a_browser(page):
+@pytest.fixture
+def home(page):
     port = free_port()
     with serving([sys.executable, "-m", "http.server", str(port), "--bind", "127.0.0.1", "--directory", SITE], port):
-        page.goto(f"http://127.0.0.1:{port}/")
-        expect(page.get_by_text("make demo").first).to_be_visible()
-        assert pictures_load(page)
-        page.locator("#quarto-sidebar").get_by_role("link", name="Tutorial").click()
-        expect(page.get_by_text("encoded mostly in").first).to_be_visible()
-        page.wait_for_load_state()
-        assert pictures_load(page)
+        yield f"http://127.0.0.1:{port}/"
+
+
+@needs_site
+def test_the_site_in_a_browser_asks_no_other_host(page, home):
+    asked, errors = [], []
+    page.on("request", lambda request: asked.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto(home)
+    expect(page.get_by_text("make demo").first).to_be_visible()
+    assert pictures_load(page)
+    page.locator("#quarto-sidebar").get_by_role("link", name="Tutorial").click()
+    expect(page.get_by_text("encoded mostly in").first).to_be_visible()
+    page.wait_for_load_state()
+    assert pictures_load(page)
+    page.locator("#quarto-sidebar").get_by_role("link", name="All notebooks").click()
+    page.locator("main a[href$='common/registry.html']").click()
+    expect(page.get_by_text("class Registry").first).to_be_visible()
+    assert not errors and all(url.startswith((home, "data:")) for url in asked)
+
+
+FIRST_HITS = {
+    "folder of pictures": "guides/own-data",
+    "custom dataset": "guides/own-data",
+    "my own images": "guides/own-data",
+    "load my checkpoint": "guides/own-data",
+    "DICOM": "guides/own-data",
+    "install": "guides/tutorial",
+    "find shortcut": "guides/finding",
+    "error bars": "guides/method",
+    "fix my model": "guides/repairing",
+    "SilverLining": "guides/",
+    "inference": "guides/deploying",
+    "slurm": "guides/studies",
+    "def derive_seed": "api/common/",
+}
+
+
+@needs_site
+def test_the_site_finds_the_guide_first(page, home):
+    page.goto(home)
+    page.locator("#quarto-search button").click()
+    for words, wanted in FIRST_HITS.items():
+        page.locator(".aa-Input").fill(words)
+        first = page.locator("a.search-result-link").first
+        expect(first).to_have_attribute("href", re.compile(re.escape(f"q={words}")))
+        assert wanted in first.get_attribute("href"), words
+
+
+def text_of(path):
+    main = re.search(r"<main\b.*</main>", path.read_text("utf-8"), re.DOTALL)[0]
+    return html.unescape(re.sub(r"<[^>]*>", "", main))
+
+
+@needs_site
+def test_the_site_shows_the_source_of_every_definition():
+    missing, count = [], 0
+    for path in (ROOT / "nbs").glob("api/**/[!_]*.ipynb"):
+        text = text_of(SITE / path.relative_to(ROOT / "nbs").with_suffix(".html"))
+        for source in ("".join(cell["source"]) for cell in json.loads(path.read_text("utf-8"))["cells"]):
+            for node in ast.parse(source).body if source.startswith("#| export") else []:
+                if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                    count += 1
+                    if ast.get_source_segment(source, node) not in text:
+                        missing.append(f"{path.relative_to(ROOT)}: {node.name}")
+    assert count > 500 and not missing
+
+
+@needs_site
+def test_the_site_shows_no_raw_repr():
+    raw = re.compile(r"<[^<>\n]* at 0x[0-9a-f]+>|<[\w.]+ object>|<(?:Figure size|Axes:|function |class ')[^\n]*>")
+    found = [
+        f"{path.relative_to(SITE)}: {each}" for path in SITE.rglob("*.html") for each in raw.findall(text_of(path))
+    ]
+    for path in (ROOT / "nbs").rglob("[!_]*.ipynb"):  # Quarto drops some silently, and with them a figure
+        for cell in json.loads(path.read_text("utf-8"))["cells"]:
+            texts = [
+                each["data"]["text/plain"]
+                for each in cell.get("outputs", [])
+                if [*each.get("data", {})] == ["text/plain"]
+            ]
+            found += [f"{path.relative_to(ROOT)}: {each}" for text in texts for each in raw.findall("".join(text))]
+    assert not found
+
+
+@needs_site
+def test_the_site_loads_nothing_from_another_host():
+    remote = re.compile(
+        r"""(?:<(?:script|link|img|iframe)\b[^>]*? (?:src|href)=|@import\s*|url\()["']?(?:https?:)?//[^"')]*"""
+    )
+    files = [*SITE.rglob("*.html"), *SITE.rglob("*.css")]
+    assert not [
+        f"{path.relative_to(SITE)}: {each}" for path in files for each in remote.findall(path.read_text("utf-8"))
+    ]
+
+
+@needs_site
+def test_the_site_has_every_public_name_and_option_in_its_reference():
+    words = set(re.findall(r"\w+", text_of(SITE / "guides/reference.html")))
+    functions = [getattr(sl, name) for name in sl.__all__]
+    options = {name for each in functions if inspect.isfunction(each) for name in inspect.signature(each).parameters}
+    assert len(options) > 80 and not {*sl.__all__, *options, "Job", "step"} - words
+
+
+@needs_site
+def test_the_guide_to_deploying_on_the_site_still_runs(tmp_path):
+    notebook = nbclient.execute(nbformat.read(ROOT / "nbs/guides/deploying.ipynb", 4), cwd=str(tmp_path), timeout=600)
+    assert any(
+        "model.safetensors" in each.get("text", "") for cell in notebook.cells for each in cell.get("outputs", [])
+    )
 
 
 @needs_site
