@@ -71,11 +71,14 @@ def auc_rate(scores: np.ndarray, labels: np.ndarray, units: np.ndarray) -> Rate:
     present = np.unique(labels)
     if len(present) < 2 or not np.isfinite(scores).all():
         return Rate(math.nan, np.zeros(len(units)), units, 0)
-    odds = log_odds(scores)
-    areas, pulls = zip(*(_area(odds[:, label], labels == label) for label in present))
+    odds, areas, pulls = log_odds(scores), [], np.zeros(len(labels))
+    for label in present:
+        area, own = _area(odds[:, label], labels == label)
+        areas.append(area)
+        pulls += own
     sides = [effective_units(units[labels == label]) for label in present[:2]]
     size = min(sides) if len(present) == 2 else effective_units(units, labels) // 2
-    return Rate(float(np.mean(areas)), np.mean(pulls, 0), units, size)
+    return Rate(float(np.mean(areas)), pulls / len(present), units, size)
 
 # %% ../../nbs/api/analysis/rates.ipynb #3b8e7cda
 def unit_draws(count: int) -> np.ndarray:

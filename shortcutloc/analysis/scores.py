@@ -18,9 +18,8 @@ def mistakes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     "1 for each wrong image and 0 for each right one."
     return (scores.argmax(1) != labels).astype(float) if np.isfinite(scores).all() else np.full(len(labels), np.nan)
 
-# %% ../../nbs/api/analysis/scores.ipynb #cf6fd4cd
-def log_odds(scores: np.ndarray) -> np.ndarray:
-    "Each class against the rest, for each image."
+# %% ../../nbs/api/analysis/scores.ipynb #5ea935e2
+def _log_odds(scores: np.ndarray) -> np.ndarray:
     from scipy.special import logsumexp
 
     below = scores.astype(float) - scores.max(1, keepdims=True)
@@ -29,14 +28,28 @@ def log_odds(scores: np.ndarray) -> np.ndarray:
     rest = np.log(np.maximum(chances.sum(1, keepdims=True) - chances, 1))
     return below - np.where(top, logsumexp(np.where(top, -np.inf, below), 1, keepdims=True), rest)
 
-# %% ../../nbs/api/analysis/scores.ipynb #04c252ed
+# %% ../../nbs/api/analysis/scores.ipynb #c68b0d31
+def log_odds(scores: np.ndarray) -> np.ndarray:
+    "Each class against the rest, for each image."
+    odds, step = np.empty(scores.shape, order="F"), max(1, 2**16 // scores.shape[1])
+    for start in range(0, len(scores), step):
+        odds[start : start + step] = _log_odds(scores[start : start + step])
+    return odds
+
+# %% ../../nbs/api/analysis/scores.ipynb #9711d526
+def _rank_sum(odds: np.ndarray, own: np.ndarray) -> float:
+    ordered = np.sort(odds)
+    return (ordered.searchsorted(odds[own], "left") + ordered.searchsorted(odds[own], "right") + 1).sum() / 2
+
+# %% ../../nbs/api/analysis/scores.ipynb #b850b0f9
 def auc(scores: np.ndarray, labels: np.ndarray) -> float:
     "The area under the ROC curve; with more than two classes, the mean of each against the rest."
-    present, own, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    present, counts = np.unique(labels, return_counts=True)
     if len(present) < 2 or not np.isfinite(scores).all():
         return math.nan
-    ranks = pd.DataFrame(log_odds(scores)[:, present]).rank().to_numpy()[np.arange(len(labels)), own]
-    return float(np.mean((np.bincount(own, ranks) / counts - (counts + 1) / 2) / (len(labels) - counts)))
+    odds = log_odds(scores)
+    ranks = np.array([_rank_sum(odds[:, label], labels == label) for label in present])
+    return float(np.mean((ranks / counts - (counts + 1) / 2) / (len(labels) - counts)))
 
 # %% ../../nbs/api/analysis/scores.ipynb #b8a661e7
 def error_scores(scores: np.ndarray, labels: np.ndarray) -> dict[str, float]:
