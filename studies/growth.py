@@ -1,0 +1,80 @@
+"""Does the work grow in step with the data? Each part is timed at a tenth and at full size, in CPU seconds.
+
+    python studies/growth.py nbs/guides/measured/growth.csv PART [PART ...]
+
+PART is a key of `PARTS`. Its rows (work, size, seconds) replace those of the same work in the file.
+"""
+
+import contextlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import torch
+
+import shortcutloc as sl
+from shortcutloc.analysis.bootstrap import resampled_errors
+from shortcutloc.analysis.scores import error_scores
+
+CLASSES = 1000
+
+
+def seconds(work, *arguments, **options):
+    start = time.process_time()
+    work(*arguments, **options)
+    return round(time.process_time() - start, 2)
+
+
+def classes(size):
+    "`size` test images in 1,000 classes. The pictures and the network are tiny, so that the scoring is what counts."
+    rng = np.random.default_rng(0)
+    labels, sites = np.arange(size) % CLASSES, rng.integers(2, size=size)
+    images = rng.integers(256, size=(size, 8, 8), dtype=np.uint8)
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, CLASSES))
+    yield "evaluate", seconds(sl.evaluate, {"test": (images, labels, sites)}, network, device="cpu")
+    yield "error and AUC", seconds(error_scores, rng.standard_normal((size, CLASSES), np.float32), labels)
+    wrong = (rng.random((22, size)) < 0.3).astype(float)
+    yield "balanced bootstrap of 22 networks", seconds(resampled_errors, wrong, np.arange(size), labels)
+
+
+class Listed(Exception):
+    "`load_data` has come to the decoding."
+
+
+def up_to_decoding(folder):
+    with mock.patch("shortcutloc.data.skews.decode", side_effect=Listed) as decode, contextlib.suppress(Listed):
+        sl.load_data(folder)
+    decode.assert_called_once()
+
+
+def files(size):
+    "`size` files in 1,000 class folders: all that `load_data` does before it decodes them. So they can be empty."
+    with tempfile.TemporaryDirectory() as folder:
+        for label in range(CLASSES):
+            Path(folder, f"class{label}").mkdir()
+        for number in range(size):
+            Path(folder, f"class{number % CLASSES}", f"{number}.jpg").touch()
+        yield "listing files", seconds(up_to_decoding, folder)
+
+
+PARTS = {"classes": (classes, 50_000), "files": (files, 200_000)}
+
+
+def measure(part):
+    "The rows of one part. A small round comes first and is dropped, because it pays for the imports."
+    work, full = PARTS[part]
+    rounds = [[(name, size, taken) for name, taken in work(size)] for size in (full // 25, full // 10, full)]
+    return pd.DataFrame(rounds[1] + rounds[2], columns=["work", "size", "seconds"])
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    path, table = Path(sys.argv[1]), pd.concat(map(measure, sys.argv[2:]))
+    print(table.to_string(index=False))
+    if path.exists():
+        table = pd.concat([pd.read_csv(path).query("work not in @table.work"), table])
+    table.sort_values(["work", "size"]).to_csv(path, index=False)
