@@ -5,6 +5,8 @@
 # %% ../../nbs/api/cli/commands.ipynb #cb7171be
 from __future__ import annotations
 
+import atexit
+import gc
 import inspect
 import io
 import signal
@@ -59,6 +61,16 @@ def _command(kind: type[Options]) -> Callable[[Callable], Callable]:
 
     return register
 
+# %% ../../nbs/api/cli/commands.ipynb #47b342bd
+def _imported(name: str) -> Callable:
+    gc.disable()
+    try:
+        return getattr(shortcutloc, name)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
+
 # %% ../../nbs/api/cli/commands.ipynb #cf00b974
 def _produce(function: Callable, out: Path, options: Mapping[str, Any]) -> None:
     folder = inspect.signature(function).return_annotation._ready(out)
@@ -69,7 +81,7 @@ def _produce(function: Callable, out: Path, options: Mapping[str, Any]) -> None:
 # %% ../../nbs/api/cli/commands.ipynb #0389f943
 def _producing(name: str, kind: type[Options], help: str) -> None:
     def command(out: Path | None = _OUT, **options: Any) -> None:
-        _produce(getattr(shortcutloc, name), out or Path("results", name), options)
+        _produce(_imported(name), out or Path("results", name), options)
 
     command.__name__, command.__doc__ = name, help
     _command(kind)(command)
@@ -82,7 +94,7 @@ def localize(
     **options: Any,
 ) -> None:
     "Measure which blocks encode the shortcut and which forget the core feature."
-    function: Callable = shortcutloc.localize_cleaned if after_cleaning else shortcutloc.localize
+    function = _imported("localize_cleaned" if after_cleaning else "localize")
     _produce(function, out or Path("results", "localize"), {"data": LocalizeOptions.data} | options)
 
 # %% ../../nbs/api/cli/commands.ipynb #ccb93f2e
@@ -98,10 +110,11 @@ _producing("report", ReportOptions, "Build the paper's tables and figures from t
 @_command(RepairOptions)
 def repair(out: Path | None = _OUT, **options: Any) -> None:
     "Retrain a trained network on clean twins, from the latest block that will do."
+    function = _imported("repair")
     from shortcutloc.commands.repair import check_original_is_safe
 
     check_original_is_safe(out := out or Path("results", "repair"), options.get("weights"))
-    _produce(shortcutloc.repair, out, options)
+    _produce(function, out, options)
 
 # %% ../../nbs/api/cli/commands.ipynb #6fff035d
 @_command(CleanOptions)
@@ -117,19 +130,19 @@ def clean(
 
     report = report or out.resolve().with_name(f"{out.resolve().name}-report")
     check_apart(report, [Path(options["data"]), out])
-    _produce(shortcutloc.clean, report, options | {"out": out})
+    _produce(_imported("clean"), report, options | {"out": out})
 
 # %% ../../nbs/api/cli/commands.ipynb #ce7f7a25
 @_command(ExportOptions)
 def export(out: Path = typer.Option(help="The folder for model.safetensors and config.json."), **options: Any) -> None:
     "Write a trained network whole, for plain PyTorch or timm."
-    shortcutloc.export(out=out, **options)
+    _imported("export")(out=out, **options)
 
 # %% ../../nbs/api/cli/commands.ipynb #d3b56cbf
 @_command(StudyOptions)
 def study(**options: Any) -> None:
     "Run a grid of settings. The same command skips what is finished and resumes the rest."
-    result = shortcutloc.study(**options)
+    result = _imported("study")(**options)
     print(f"\n{result!r}")
     if len(result.failures):
         raise typer.Exit(1)
@@ -138,15 +151,13 @@ def study(**options: Any) -> None:
 @_command(PrepareOptions)
 def prepare(**options: Any) -> None:
     "Fetch a study's weights and fill its cache, for machines with no internet."
-    shortcutloc.prepare(**options)
+    _imported("prepare")(**options)
 
 # %% ../../nbs/api/cli/commands.ipynb #c5bdf285
 @_command(StoreOptions)
 def runs(**options: Any) -> None:
     "List the runs in the store, with the settings that differ between them."
-    from shortcutloc.commands.runs import runs
-
-    table = runs(**options)
+    table = _imported("runs")(**options)
     print(table.fillna("").to_string(index=False) if len(table) else "This store has no runs.")
 
 # %% ../../nbs/api/cli/commands.ipynb #28e80625

@@ -10,8 +10,7 @@ from pathlib import Path
 from ..common.messages import say, some
 from ..options.declaring import takes
 from ..options.exporting import ExportOptions
-from ..store.cards import export_json
-from ..store.exports import write_export
+from ..store.exports import export_json, write_export
 from ..store.mirror.lookup import locate_network
 from ..store.saved import as_original
 from ..store.stores import Store

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -90,25 +90,31 @@ class Localization(Result):
     def _extras(self) -> dict[str, pd.DataFrame]:
         return {name: table for name in ("interactions", "timeline") if len(table := getattr(self, name))}
 
+    @cached_property
+    def _figures(self) -> dict[str, Figure]:
+        "Those of its page and its files. `plot` makes new ones, which the user may change."
+        others = [kind for kind in ("interactions", "timeline", "foretold") if len(getattr(self, kind))]
+        return {kind: self.plot(kind) for kind in ["shares", *others]}
+
     def _page(self) -> Page:
         found, subject = self._found, self._subject
         lead = {"How large": how_large(found, subject), "Where": where(found, subject)}
         lead |= {"How sure": how_sure(found)} if found.shares else {}
-        sections = [Section("", figure=self.plot()), Section("Anchors [95% interval]", table=self._anchors)]
+        sections = [Section("", figure=self._figures["shares"]), Section("Anchors [95% interval]", table=self._anchors)]
         sections += share_sections(self.summary, self.blocks)
-        sections += [foretold_section(self.plot("foretold"), len(self._runs))] if len(self.foretold) else []
-        sections += [Section(name.capitalize(), figure=self.plot(name)) for name in self._extras()]
+        sections += [foretold_section(self._figures["foretold"], len(self._runs))] if len(self.foretold) else []
+        sections += [Section(name.capitalize(), figure=self._figures[name]) for name in self._extras()]
         sections += [Section("How to read this", GLOSSARY, detail=True), settings_section(self.settings, self.notes)]
         return Page(title_of(self.settings), lead, self.warnings, sections)
 
     def _files(self) -> dict[str, Any]:
         files = {"errors.csv": self.errors, "contributions.csv": self.contributions, "summary.csv": self.summary}
-        files |= {"sets.csv": self.sets, "localization.png": self.plot()}
+        files |= {"sets.csv": self.sets, "localization.png": self._figures["shares"]}
         files["summary.tex"] = share_table(self.summary, self.blocks)
         for name, table in self._extras().items():
-            files |= {f"{name}.csv": table, f"{name}.png": self.plot(name)}
+            files |= {f"{name}.csv": table, f"{name}.png": self._figures[name]}
         return files | (
-            {"foretold.csv": self.foretold, "foretold.png": self.plot("foretold")} if len(self.foretold) else {}
+            {"foretold.csv": self.foretold, "foretold.png": self._figures["foretold"]} if len(self.foretold) else {}
         )
 
 # %% ../../nbs/api/commands/localize.ipynb #48d688d0

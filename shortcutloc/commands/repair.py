@@ -27,9 +27,10 @@ from ..runs.setup import Setup, title_of
 from ..store.calls import Call
 from ..store.exports import check_export_folder, remove_export, write_export
 from ..store.folders import Run
+from ..store.parts import saved_network
 from ..store.record import Record
 from ..store.saved import as_original
-from ..store.weights import rebuild, saved_network
+from ..store.weights import rebuild
 
 # %% auto #0
 __all__ = ['check_original_is_safe', 'Repair', 'repair_of', 'repair']

@@ -14,7 +14,7 @@ from ..options.declaring import takes
 from ..options.training import StoreOptions
 from ..runs.catalogue import all_kinds
 from ..store.folders import Run
-from ..store.mirror.connection import needs_mending
+from ..store.mirror.glance import needs_mending
 from ..store.mirror.tracker import Tracker
 from ..store.stores import Store
 

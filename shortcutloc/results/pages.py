@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -46,7 +47,8 @@ _BODY = """<div class="shortcutloc"><style>
 {% for row in section.table.astype("object").values %}<tr>{% for cell in row -%}
 <td{% if cell|string|length < 20 %} nowrap{% endif %}>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endif %}
-{% if section.figure %}<img alt="Figure" src="data:image/png;base64,{{ encode(section.figure) }}">{% endif %}
+{% if section.figure %}<img alt="Figure" width="{{ (scale * section.figure.get_figwidth())|int }}"
+src="data:image/png;base64,{{ encode(section.figure) }}">{% endif %}
 {% endfor %}</div>"""
 _DOCUMENT = """<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><title>{{ title }}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,"></head>
@@ -64,7 +66,11 @@ class Section:
     figure: Figure | None = None
     detail: bool = False  # for the report only
 
-# %% ../../nbs/api/results/pages.ipynb #301a5c4f
+# %% ../../nbs/api/results/pages.ipynb #3a2a1484
+def _small(figure: Figure) -> bytes:
+    return png(figure, dpi=80)
+
+# %% ../../nbs/api/results/pages.ipynb #d9a24fd1
 @dataclass(frozen=True)
 class Page:
     "What a result has to say."
@@ -75,16 +81,17 @@ class Page:
     sections: list[Section]
     advice: Mapping[str, Advice] = field(default_factory=dict)
 
-    def body(self, details: bool = False) -> str:
+    def body(self, details: bool = False, draw: Callable[[Figure], bytes] = _small) -> str:
         def encode(figure: Figure) -> str:
-            return base64.b64encode(png(figure, 100 if details else 80)).decode()
+            return base64.b64encode(draw(figure)).decode()
 
         sections = [section for section in self.sections if details or not section.detail]
-        shown = vars(self) | {"sections": sections, "level": 2 if details else 4}
+        shown = vars(self) | {"sections": sections, "level": 2 if details else 4, "scale": 100 if details else 80}
         return jinja2.Template(_BODY, autoescape=True).render(shown, encode=encode)
 
-    def document(self) -> str:
-        return jinja2.Template(_DOCUMENT, autoescape=True).render(title=self.title, body=Markup(self.body(True)))
+    def document(self, draw: Callable[[Figure], bytes] = png) -> str:
+        body = Markup(self.body(True, draw))
+        return jinja2.Template(_DOCUMENT, autoescape=True).render(title=self.title, body=body)
 
     def text(self) -> str:
         tables = [(s.title, s.table) for s in self.sections if s.table is not None and not s.detail]
@@ -109,9 +116,10 @@ class Result:
 
     def _told(self, advice: Mapping[str, Advice]) -> Self:
         "Give its warnings, and return it with this advice."
-        for text in self._page().warnings:
+        told = replace(self, _advice=advice)
+        for text in told._page().warnings:
             warn(text)
-        return replace(self, _advice=advice)
+        return told
 
     def _shown_page(self) -> Page:
         page = self._page()
@@ -127,7 +135,9 @@ class Result:
 
     def save(self, folder: str | Path) -> list[Path]:
         "Write the tables (CSV, LaTeX), the figures (PNG, PDF) and `report.html` to `folder`, and return their paths."
-        files = for_paper(self._files()) | {"report.html": replace(self._page(), advice=self._advice).document()}
+        files, draw = for_paper(self._files()), cache(png)  # a figure that is also on the page is drawn once
+        files |= {name: draw(each) for name, each in files.items() if isinstance(each, Figure) and name[-4:] == ".png"}
+        files["report.html"] = replace(self._page(), advice=self._advice).document(draw)
         return save_files(writable_folder(folder, "the output folder"), files, type(self).__name__)
 
     def __repr__(self) -> str:

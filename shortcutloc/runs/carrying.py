@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import shutil
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,10 +27,11 @@ from ..results.advice import Advice, call_text, shell_command, spelled_out
 from .kinds import Kind, check_run
 from .setup import Setup, title_of
 from ..store.calls import Call, save_call
-from ..store.cards import picture_facts
 from ..store.folders import Damaged, Done, Run, claimed
+from ..store.inputs import picture_facts
+from ..store.parts import GRAPH_FILE
 from ..store.record import Record
-from ..store.saved import GRAPH_FILE, save_graph
+from ..store.saved import save_graph
 from ..store.stores import Store
 from ..training.hardware import memory_advice
 
@@ -123,15 +125,22 @@ def carry_out(kind: Kind, seed: int, wait: bool = True) -> Done:
         shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)
         return setup.tracker.mirror(run)
 
-# %% ../../nbs/api/runs/carrying.ipynb #e5b729f1
+# %% ../../nbs/api/runs/carrying.ipynb #f0e8b6a3
+def _mirrored(setup: Setup, run: Run) -> Done:
+    with claimed(run):
+        return setup.tracker.mirror(run)
+
+# %% ../../nbs/api/runs/carrying.ipynb #64820a05
 def carry_out_all(plan: Sequence[Kind], warnings: Sequence[str] = ()) -> Call:
     "Every run of a plan, for the seeds of its options."
     setup, done = plan[-1].setup, []
     todo = list(itertools.product(seed_list(plan[-1].options.seeds), plan))
-    with progress(len(todo), "Runs") as bar:
+    aside = caller() is Caller.SHELL and "mlflow" not in sys.modules
+    with setup.tracker.aside(aside), progress(len(todo), "Runs") as bar:
         for seed, kind in todo:
             done.append(carry_out(kind, seed))
             bar.update()
+    done = [each if each.logged else _mirrored(setup, each.run) for each in done]
     save_call(setup.store, call := Call(plan[-1].name, done, warnings))
     setup.tracker.catch_up()
     return call

@@ -25,9 +25,9 @@ from ..results.files import write_file
 from .setup import Setup
 from ..store.folders import Damaged, Done, Run
 from ..store.mirror.tracker import LiveCurves
+from ..store.parts import check_files
 from ..store.record import Record
 from ..store.saved import probe
-from ..store.weights import check_files
 from ..training.loop import Curves
 
 # %% auto #0

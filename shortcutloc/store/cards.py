@@ -5,25 +5,17 @@
 # %% ../../nbs/api/store/cards.ipynb #784cdded
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
 
 from ..common.checks import check_format
-from ..common.messages import InputError
-from ..data.geometry import View
-from ..data.pairs import Data
-from ..data.pictures import is_deep, to_picture, to_rgb
-from ..networks.architectures import NETWORKS, is_own, model_label, sized_by_input, timm_name
 from ..options.normalization import mean_and_sd
 
 # %% auto #0
-__all__ = ['CARD_FORMAT', 'Card', 'picture_facts', 'card_for', 'network_inputs', 'card_json', 'export_json', 'read_card']
+__all__ = ['CARD_FORMAT', 'Card', 'card_json', 'read_card']
 
 # %% ../../nbs/api/store/cards.ipynb #34f07265
 CARD_FORMAT = 1
@@ -48,80 +40,12 @@ class Card:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.size, self.size
 
-# %% ../../nbs/api/store/cards.ipynb #5f1ac5df
-def picture_facts(data: Data) -> dict[str, Any]:
-    "The part of a card that only the data knows."
-    source = data.train.clean.source
-    white = None if source.white == 255 else int(source.white)
-    return {"centre_crop": data.view.centre, "decoded": list(source.pixels.shape[1:3]), "white": white}
-
-# %% ../../nbs/api/store/cards.ipynb #d026c946
-def card_for(data: Data, model: Any, cuts: Any = None) -> Card:
-    "The card of a network that takes `data`."
-    view, cuts = data.view, cuts if isinstance(cuts, str | None) else list(cuts)
-    network = model_label(model), is_own(model), cuts
-    return Card(*network, list(data.classes), view.size, view.channels, view.normalize, **picture_facts(data))
-
-# %% ../../nbs/api/store/cards.ipynb #53362a75
-def network_inputs(card: Card, pictures: Sequence[Any]) -> Tensor:
-    "A batch for the network, from PIL images or arrays of any size."
-    images = [to_picture(picture) for picture in pictures]
-    if card.white is None and any(map(is_deep, images)):
-        raise InputError("This network was trained on 8-bit pictures. Bring these to 8 bits first.")
-    images = [to_rgb(image, card.white or 255) for image in images]
-    height, width = card.decoded or (card.size, card.size)
-    pixels = np.stack([np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)) for image in images])
-    view = View(card.size, centre=card.centre_crop, normalize=card.normalize, channels=card.channels)
-    aspects = np.array([image.width / image.height for image in images])
-    return view.standardize(view.frame(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255, aspects)).contiguous()
-
-# %% ../../nbs/api/store/cards.ipynb #375107c5
-def _for_timm(card: Card, name: str) -> dict[str, Any]:
-    import timm
-
-    known = timm.get_pretrained_cfg(name)
-    layers = {key: getattr(known, key, None) for key in ("first_conv", "classifier")}
-    mean, sd = mean_and_sd(card.normalize)
-    crop = {"crop_pct": card.centre_crop or 1.0, "crop_mode": "center" if card.centre_crop else "squash"}
-    inputs = {"input_size": card.shape, "mean": mean, "std": sd, "interpolation": "bilinear", **crop}
-    return {
-        "architecture": name.partition(".")[0],
-        "label_names": card.classes,
-        "model_args": {"img_size": card.size} if sized_by_input(name) else {},
-        "pretrained_cfg": layers | inputs | {"fixed_input_size": sized_by_input(name)},
-    }
-
-# %% ../../nbs/api/store/cards.ipynb #acadb813
-def _rebuild(card: Card) -> list[str]:
-    if not card.own_model and timm_name(card.model):
-        return ["import timm", 'model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()']
-    make = (
-        ["model = ...  # your own network, as you gave it"]
-        if card.own_model
-        else NETWORKS[card.model].plain.splitlines()
-    )
-    return [
-        *(["import torchvision"] if "torchvision" in make[0] else []),
-        "from safetensors.torch import load_file",
-        *(["from torch import nn"] if len(make) > 1 else []),
-        f"num_classes = {len(card.classes)}",
-        *make,
-        'model.load_state_dict(load_file(f"{folder}/model.safetensors"))',
-        "model.eval()",
-    ]
-
 # %% ../../nbs/api/store/cards.ipynb #bdadac62
 def card_json(card: Card) -> dict[str, Any]:
     "The contents of `config.json`."
     mean, sd = (list(part) if card.channels == 3 else [float(np.mean(part))] for part in mean_and_sd(card.normalize))
     derived = {"num_classes": len(card.classes), "mean": mean, "std": sd}
     return {"shortcutloc_format": CARD_FORMAT, **asdict(card), **derived}
-
-# %% ../../nbs/api/store/cards.ipynb #463b22aa
-def export_json(card: Card) -> dict[str, Any]:
-    "The same, with what a program without shortcutloc needs."
-    name = None if card.own_model else timm_name(card.model)
-    return card_json(card) | {"rebuild": _rebuild(card)} | (_for_timm(card, name) if name else {})
 
 # %% ../../nbs/api/store/cards.ipynb #bc019763
 def read_card(config: Mapping[str, Any], path: object) -> Card:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,14 +24,13 @@ from ..common.messages import InputError, flag
 from ..networks.architectures import make_blocks
 from ..networks.origins import Origin, origin_of
 from ..networks.recording import Graph, record_graph, replay
-from .cards import Card
 from .folders import Damaged
+from .parts import SavedNetwork
 from ..training.checkpoints import save_tensors
 from ..training.hardware import seeded
 
 # %% auto #0
-__all__ = ['GRAPH_FILE', 'GRAPH_FORMAT', 'probe', 'save_graph', 'SavedNetwork', 'as_blocks', 'has_graph', 'as_function',
-           'as_original']
+__all__ = ['GRAPH_FORMAT', 'probe', 'save_graph', 'whole_state', 'as_blocks', 'has_graph', 'as_function', 'as_original']
 
 # %% ../../nbs/api/store/saved.ipynb #25f2bfdc
 def probe(network: Callable[[Tensor], Tensor], shape: Sequence[int]) -> np.ndarray:
@@ -40,8 +38,8 @@ def probe(network: Callable[[Tensor], Tensor], shape: Sequence[int]) -> np.ndarr
     with torch.no_grad():
         return network(torch.from_numpy(rng_for("probe").normal(size=(2, *shape))).float()).numpy()
 
-# %% ../../nbs/api/store/saved.ipynb #8c07f9ce
-GRAPH_FILE, GRAPH_FORMAT = "graph.safetensors", 1
+# %% ../../nbs/api/store/saved.ipynb #3220b40e
+GRAPH_FORMAT = 1
 
 
 def save_graph(path: Path, blocks: nn.Sequential, shape: Sequence[int]) -> None:
@@ -61,7 +59,12 @@ def _reading(path: Path) -> Iterator[Any]:
     except (SafetensorError, FileNotFoundError):
         raise Damaged(path) from None
 
-# %% ../../nbs/api/store/saved.ipynb #886226ce
+# %% ../../nbs/api/store/saved.ipynb #8f878f0d
+def _tensors(path: Path) -> dict[str, Tensor]:
+    with _reading(path) as file:
+        return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+# %% ../../nbs/api/store/saved.ipynb #b15af38d
 def _read_graph(path: Path) -> tuple[Graph | None, Origin]:
     with _reading(path) as file:
         check_format(int(file.metadata()["shortcutloc_format"]), GRAPH_FORMAT, path)
@@ -70,34 +73,18 @@ def _read_graph(path: Path) -> tuple[Graph | None, Origin]:
     origin = Origin(described["keys"], {name: tensors.pop(name) for name in described["spare"]})
     return Graph(described["steps"], described["output"], tensors) if "steps" in described else None, origin
 
+# %% ../../nbs/api/store/saved.ipynb #153936d6
+def whole_state(saved: SavedNetwork) -> dict[str, Tensor]:
+    "All of a network's weights, under the blocks' keys."
+    own = _tensors(saved.weights)
+    kept = {key: value for key, value in own.items() if int(key.partition(".")[0]) not in saved.anchors_blocks}
+    return _tensors(saved.anchor) | kept if saved.anchor else own
 
-def _tensors(path: Path) -> dict[str, Tensor]:
-    with _reading(path) as file:
-        return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-
-# %% ../../nbs/api/store/saved.ipynb #d161c9a0
-@dataclass(frozen=True)
-class SavedNetwork:
-    "One trained network on disk."
-
-    card: Card
-    outputs: np.ndarray  # its `probe`
-    weights: Path
-    anchor: Path | None = None
-    anchors_blocks: Sequence[int] = ()  # blocks that are wholly the anchor's, whatever `weights` holds of them
-    graph: Path | None = None
-
-    def state(self) -> dict[str, Tensor]:
-        "The whole state, under the blocks' keys."
-        own = _tensors(self.weights)
-        kept = {key: value for key, value in own.items() if int(key.partition(".")[0]) not in self.anchors_blocks}
-        return _tensors(self.anchor) | kept if self.anchor else own
-
-    def check(self, network: Callable[[Tensor], Tensor]) -> None:
-        "Refuse a network that does not give the saved outputs."
-        allowed = 1e-3 * (1 + abs(np.nan_to_num(self.outputs)).max())
-        if not np.allclose(probe(network, self.card.shape), self.outputs, rtol=0, atol=allowed, equal_nan=True):
-            raise InputError("This model gives other outputs than the one that was trained. Pass it as it was then.")
+# %% ../../nbs/api/store/saved.ipynb #639c910e
+def _check_outputs(saved: SavedNetwork, network: Callable[[Tensor], Tensor]) -> None:
+    allowed = 1e-3 * (1 + abs(np.nan_to_num(saved.outputs)).max())
+    if not np.allclose(probe(network, saved.card.shape), saved.outputs, rtol=0, atol=allowed, equal_nan=True):
+        raise InputError("This model gives other outputs than the one that was trained. Pass it as it was then.")
 
 # %% ../../nbs/api/store/saved.ipynb #b1017ed5
 def as_blocks(saved: SavedNetwork, model: Any = None) -> nn.Sequential:
@@ -109,10 +96,10 @@ def as_blocks(saved: SavedNetwork, model: Any = None) -> nn.Sequential:
     with seeded("any"):
         blocks = make_blocks(model, len(card.classes), False, card.cuts, card.size, card.channels)
     try:
-        blocks.float().cpu().eval().load_state_dict(saved.state())
+        blocks.float().cpu().eval().load_state_dict(whole_state(saved))
     except RuntimeError as error:
         raise InputError(f"The stored weights do not fit this model: {str(error)[:300]}") from None
-    saved.check(blocks)
+    _check_outputs(saved, blocks)
     return blocks
 
 # %% ../../nbs/api/store/saved.ipynb #7fa22cb9
@@ -126,7 +113,7 @@ def as_function(saved: SavedNetwork, model: Any = None) -> Callable[[Tensor], Te
     graph = _read_graph(saved.graph)[0] if saved.graph and model is None else None
     if graph is None:
         return as_blocks(saved, model)
-    saved.check(network := partial(replay, graph, saved.state()))
+    _check_outputs(saved, network := partial(replay, graph, whole_state(saved)))
     return network
 
 # %% ../../nbs/api/store/saved.ipynb #cfec5b9e
@@ -137,5 +124,5 @@ def as_original(saved: SavedNetwork, model: Any = None) -> dict[str, Tensor]:
         return (_read_graph(saved.graph)[1] if saved.graph else origin_of(blocks)).state(blocks.state_dict())
     graph, origin = _read_graph(saved.graph)
     if graph:
-        saved.check(partial(replay, graph, saved.state()))
-    return origin.state(saved.state())
+        _check_outputs(saved, partial(replay, graph, whole_state(saved)))
+    return origin.state(whole_state(saved))

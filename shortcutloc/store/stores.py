@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
@@ -70,5 +71,7 @@ class Store:
             raise InputError(f"'{key}' is not the key of a run.")
         return Run(self.folder / "runs" / key)
 
-    def runs(self) -> list[Run]:
-        return [Run(path.parent) for path in sorted(self.folder.glob("runs/*/run.json"))]
+    def runs(self, but: Container[str] = ()) -> list[Run]:
+        "The runs that have started, `but` for those with these keys."
+        found = [Run(path) for path in self.folder.glob("runs/*") if path.name not in but]
+        return sorted((run for run in found if run.started), key=lambda run: run.key)

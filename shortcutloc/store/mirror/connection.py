@@ -21,8 +21,8 @@ from ...common.messages import InputError, without_password
 from ..stores import Store
 
 # %% auto #0
-__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'NAME', 'FORMAT', 'OURS', 'MIRROR_FORMAT', 'our_experiments', 'experiment_id',
-           'open_client', 'connect', 'needs_mending', 'MirrorFailed', 'using_mlflow']
+__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'NAME', 'FORMAT', 'OURS', 'MIRROR_FORMAT', 'our_experiments', 'files_place',
+           'experiment_id', 'open_client', 'connect', 'MirrorFailed', 'using_mlflow']
 
 # %% ../../../nbs/api/store/mirror/connection.ipynb #2f247957
 EXPERIMENT = "shortcutloc"
@@ -54,7 +54,8 @@ def our_experiments(client: Any) -> list[Any]:
     return [*tagged, *([usual] if usual and OURS not in usual.tags else [])]
 
 # %% ../../../nbs/api/store/mirror/connection.ipynb #328cd2fd
-def _files_place(store: Store) -> str | None:
+def files_place(store: Store) -> str | None:
+    "Where a local store keeps MLflow's files."
     return (store.folder / "artifacts").as_uri() if store.database else None
 
 # %% ../../../nbs/api/store/mirror/connection.ipynb #a12a1aa8
@@ -63,7 +64,7 @@ def experiment_id(store: Store, client: Any, name: str = "") -> str:
     with FileLock(store.folder / ".mlflow.lock"):
         if (experiment := client.get_experiment_by_name(name or EXPERIMENT)) is None:
             tags = {"mlflow.experimentKind": "custom_model_development", OURS: "made"}
-            return client.create_experiment(name or EXPERIMENT, _files_place(store), tags)
+            return client.create_experiment(name or EXPERIMENT, files_place(store), tags)
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
         if OURS not in experiment.tags and experiment.name != EXPERIMENT:
@@ -83,7 +84,7 @@ def open_client(store: Store) -> Any:
             with atomic(store.database) as temporary:
                 MlflowClient(replace(store, database=temporary).uri)._tracking_client.store.engine.dispose()
         client = MlflowClient(store.uri)
-        if store.database and (place := _files_place(store)):
+        if store.database and (place := files_place(store)):
             for old in {
                 each.artifact_location for each in our_experiments(client) if each.tags.get(OURS) != "joined"
             } - {place}:
@@ -95,20 +96,6 @@ def connect(store: Store, experiment: str = "") -> tuple[Any, str]:
     "An MLflow client, and the id of an experiment."
     client = open_client(store)
     return client, experiment_id(store, client, experiment)
-
-# %% ../../../nbs/api/store/mirror/connection.ipynb #d9b421f2
-def needs_mending(store: Store) -> bool:
-    "Whether a local mirror that we may write to has moved, or was written by an earlier release."
-    if not store.database or not os.access(store.database, os.W_OK) or not os.access(store.folder, os.W_OK):
-        return False
-    query = """SELECT 1 FROM runs JOIN tags USING (run_uuid) WHERE key = ? AND lifecycle_stage = 'active'
-        AND (instr(artifact_uri, ?) != 1 OR run_uuid NOT IN (SELECT run_uuid FROM tags WHERE key = ?)) LIMIT 1"""
-    with (
-        contextlib.suppress(sqlite3.Error),
-        contextlib.closing(sqlite3.connect(store.database, timeout=60)) as database,
-    ):
-        return bool(database.execute(query, (KEY, _files_place(store), FORMAT)).fetchall())
-    return False
 
 # %% ../../../nbs/api/store/mirror/connection.ipynb #23e640ef
 class MirrorFailed(InputError):

@@ -16,14 +16,15 @@ from ...common.files import link
 from ...common.identity import NetworkId
 from ..folders import Run, read_stored_table
 from .connection import FORMAT, KEY, KIND, MIRROR_FORMAT, NAME, NETWORK, experiment_id
+from .glance import Seen, files_in, is_behind
 from .models import local_place, log_model
 from .names import child_name, parent_name, setting_mark
+from ..parts import saved_network, weights_path
 from ..record import Record
 from ..stores import Store
-from ..weights import saved_network, weights_path
 
 # %% auto #0
-__all__ = ['mirrored_runs', 'Mirror', 'is_behind', 'log_run']
+__all__ = ['mirrored_runs', 'Mirror', 'log_run']
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #9fd7ebd8
 _PARENT = NetworkId()
@@ -108,23 +109,11 @@ class Mirror:
             self.client.log_batch(key[0], metrics)
             self.logged[key] = metrics[-1].step
 
-# %% ../../../nbs/api/store/mirror/logging.ipynb #9bf2f08b
-def _files_in(folder: Path) -> list[Path]:
-    return [file for file in folder.glob("[!.]*") if file.is_file()]
-
-# %% ../../../nbs/api/store/mirror/logging.ipynb #ac4fa6b6
+# %% ../../../nbs/api/store/mirror/logging.ipynb #14ae80f3
 def _log_files(mirror: Mirror, folder: Path, found: Any) -> None:
     place = local_place(mirror.store, found.info.artifact_uri)
-    for file in _files_in(folder):
+    for file in files_in(folder):
         link(file, place / file.name) if place else mirror.client.log_artifact(found.info.run_id, str(file))
-
-# %% ../../../nbs/api/store/mirror/logging.ipynb #d6c0541d
-def is_behind(store: Store, found: Any, folder: Path) -> bool:
-    "Whether an MLflow run is unfinished, is from an earlier release or, in a local store, lacks a file of `folder`."
-    if found.info.status != "FINISHED" or FORMAT not in found.data.tags:
-        return True
-    place = local_place(store, found.info.artifact_uri)
-    return bool(place and not all((place / file.name).exists() for file in _files_in(folder)))
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #c3e34c16
 def _log_scores(mirror: Mirror, found: Any, scores: Mapping[str, float], model: str | None = None) -> None:
@@ -175,9 +164,9 @@ def log_run(mirror: Mirror) -> dict[str, str]:
     for network in {_PARENT, *mirror.record.networks} & mirror.runs.keys():
         _rename(mirror, network)
     for network in mirror.record.networks:
-        if is_behind(mirror.store, mirror.get(network), run.network(network)):
+        if is_behind(mirror.store, Seen.of(mirror.get(network)), run.network(network)):
             _log_network(mirror, network)
-    if is_behind(mirror.store, parent, run.folder):
+    if is_behind(mirror.store, Seen.of(parent), run.folder):
         _log_scores(mirror, parent, mirror.record.metrics)
         _log_files(mirror, run.folder, parent)
         _describe(mirror, parent)

@@ -14,9 +14,8 @@ from ...data.cache import cache_folder
 from ..folders import Run
 from .connection import KEY, NETWORK, open_client, using_mlflow
 from .logging import mirrored_runs
-from ..saved import SavedNetwork
+from ..parts import SavedNetwork, saved_network
 from ..stores import Store
-from ..weights import saved_network
 
 # %% auto #0
 __all__ = ['locate', 'locate_network']

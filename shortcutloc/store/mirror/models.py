@@ -16,8 +16,7 @@ import numpy as np
 
 from ...common.files import link
 from ...common.versions import versions
-from ..saved import SavedNetwork
-from ..serving import model_files, model_json
+from ..parts import SavedNetwork, model_files, model_json
 from ..stores import Store, uri_path
 
 # %% auto #0

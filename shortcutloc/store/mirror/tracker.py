@@ -5,40 +5,30 @@
 # %% ../../../nbs/api/store/mirror/tracker.ipynb #e6a2bc85
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 from ...common.identity import NetworkId
-from ...common.messages import InputError, progress, warn
-from ..folders import Busy, Done, Run, claimed
-from .connection import KEY, KIND, MirrorFailed, open_client, our_experiments, using_mlflow
-from .logging import Mirror, is_behind, log_run
+from ...common.messages import warn
+from ..folders import Done, Run
+from .aside import Aside
+from .catching import catch_up
+from shortcutloc.store.mirror.connection import (
+    MirrorFailed,
+    open_client,
+    using_mlflow,
+)
+from .glance import ids_if_level
+from .logging import Mirror, log_run
 from ..stores import Store
-from ..weights import check_files
 
 # %% auto #0
-__all__ = ['LiveCurves', 'Tracker', 'catch_up']
+__all__ = ['LiveCurves', 'Tracker']
 
-# %% ../../../nbs/api/store/mirror/tracker.ipynb #a03ce8af
-def _parents(client: Any) -> dict[str, Any]:
-    found, token, with_deleted = dict[str, Any](), None, 3
-    experiments = [each.experiment_id for each in our_experiments(client)]
-    while experiments:
-        page = client.search_runs(experiments, f"tags.`{KIND}` != 'network'", with_deleted, page_token=token)
-        for each in page:
-            if each.info.lifecycle_stage == "active":
-                found[each.data.tags[KEY]] = each
-            elif each.info.status == "FINISHED":
-                found.setdefault(each.data.tags[KEY], each)
-        if not (token := page.token):
-            break
-    return found
-
-# %% ../../../nbs/api/store/mirror/tracker.ipynb #fb7fba9f
+# %% ../../../nbs/api/store/mirror/tracker.ipynb #069b612a
 LiveCurves = Mapping[tuple[NetworkId, str], Sequence[tuple[int, float]]]  # by network and metric
 
 
@@ -47,13 +37,12 @@ class Tracker:
 
     def __init__(self, store: Store, enabled: bool = True) -> None:
         self.store, self.enabled = store, enabled
-
-    @cached_property
-    def _client(self) -> Any:
-        return open_client(self.store)
+        self._client = cache(lambda: open_client(store))
+        self._may_step_aside = False
+        self._aside: Aside | None = None
 
     def _open(self, run: Run) -> Mirror:
-        return Mirror(self.store, self._client, run)
+        return Mirror(self.store, self._client(), run)
 
     def _try(self, action: Callable[[], Any]) -> Any:
         try:
@@ -65,56 +54,53 @@ class Tracker:
             return None
 
     @contextmanager
+    def aside(self, wanted: bool = True) -> Iterator[None]:
+        "From the first training in this block on, another process does the logging. Its runs come back without ids."
+        self._may_step_aside = wanted and self.enabled and not self.store.server
+        try:
+            yield
+            if self._aside:
+                self._aside.end()
+                self._aside = None
+        finally:
+            if self._aside:
+                self._aside.end(at_once=True)
+            self._aside, self._may_step_aside = None, False
+
+    @contextmanager
     def live(self, run: Run) -> Iterator[Callable[[LiveCurves], None]]:
-        "Yields a function that logs loss curves as they grow."
-        mirror, last = self._try(lambda: self._open(run)), time.monotonic()
+        "Yields a function that logs loss curves as they grow, from the fifteenth second on."
+        if self._may_step_aside and not self._aside:
+            self._aside = Aside(self.store)
+        last = time.monotonic()
+
+        @cache
+        def mirror() -> Mirror:
+            opened = self._open(run)
+            opened.mark("RUNNING")
+            opened.get()
+            return opened
 
         def watch(curves: LiveCurves) -> None:
             nonlocal last
             if time.monotonic() - last > max(15, len(curves)):
-                self._try(lambda: [mirror.curve(*key, points) for key, points in curves.items()])
+                self._try(lambda: [mirror().curve(*key, points) for key, points in curves.items()])
                 last = time.monotonic()
 
         try:
-            self._try(lambda: (mirror.mark("RUNNING"), mirror.get()))
             yield watch
         except BaseException as error:
             status = "FAILED" if isinstance(error, Exception) else "KILLED"
-            self._try(lambda: mirror.mark(status))
+            self._try(lambda: mirror().mark(status))
             raise
 
     def mirror(self, run: Run) -> Done:
         "Mirror a finished run."
-        return Done(run, self._try(lambda: log_run(self._open(run))) or {})
+        if self._aside:
+            self._aside.log(run)
+            return Done(run)
+        return Done(run, self._try(lambda: ids_if_level(self.store, run) or log_run(self._open(run))) or {})
 
     def catch_up(self) -> None:
         "Log the finished runs that MLflow lacks, and close those whose process has died."
         self._try(lambda: catch_up(self.store, self._client))
-
-# %% ../../../nbs/api/store/mirror/tracker.ipynb #06984b94
-def _catch_up_on(store: Store, client: Any, run: Run, parent: Any) -> None:
-    experiment = parent and parent.info.experiment_id
-    try:
-        with contextlib.suppress(Busy), claimed(run, wait=False):
-            if run.finished and (parent or run.record.mirror == store.target):
-                check_files(run)
-                log_run(Mirror(store, client, run, experiment))
-            elif parent and parent.info.status == "RUNNING":  # its process died
-                Mirror(store, client, run, experiment).mark("KILLED")
-    except InputError as error:
-        warn(f"Run {run.key} is not logged. {error}")
-
-# %% ../../../nbs/api/store/mirror/tracker.ipynb #5ba398e8
-def catch_up(store: Store, client: Any) -> None:
-    "Bring MLflow level with the run folders."
-    parents = _parents(client)
-
-    def lags(run: Run) -> bool:
-        parent = parents.get(run.key)
-        return not parent or (parent.info.lifecycle_stage == "active" and is_behind(store, parent, run.folder))
-
-    behind = list(filter(lags, store.runs()))
-    with progress(len(behind), "Logging to MLflow") as bar:
-        for run in behind:
-            _catch_up_on(store, client, run, parents.get(run.key))
-            bar.update()

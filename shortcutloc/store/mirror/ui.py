@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 from ...common.messages import InputError, flag, say, without_password
+from .catching import catch_up
 from .connection import open_client, our_experiments, using_mlflow
-from .tracker import catch_up
 from ..stores import Store
 
 # %% auto #0
@@ -33,7 +33,8 @@ def serve(store: Store, port: int) -> None:
         if test.connect_ex(("127.0.0.1", port)) == 0:
             raise InputError(f"Port {port} is in use. Choose another with {flag('port')}.")
     with using_mlflow(store):
-        catch_up(store, client := open_client(store))
+        client = open_client(store)
+        catch_up(store, lambda: client)
         experiment = _latest_experiment(client)
     page = f"experiments{f'/{experiment}/runs' if experiment else ''}?workflowType=machine_learning"
     say(f"Open http://127.0.0.1:{port}/#/{page} in a moment. Ctrl-C stops the server.")
