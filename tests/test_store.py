@@ -2,8 +2,10 @@
 
 import shutil
 import sqlite3
+import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -54,6 +56,20 @@ def test_mlflow_mirrors_every_network_once_and_the_store_can_move(store, tmp_pat
     )
     with pytest.raises(sl.InputError, match="id of a child"):
         sl.load_network(parent.info.run_id, moved)
+
+
+def test_the_command_line_logs_aside_and_a_finished_run_needs_no_mlflow(store):
+    code = (
+        "import sys, shortcutloc.cli.commands as cli\ntry: cli.main()\nfinally: print('mlflow' in sys.modules, end='')"
+    )
+    arguments = [sys.executable, "-c", code, "localize", "--store", store, *flags(TINY | {"seeds": 2, "cuts": "3"})]
+    output = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+    assert "Every network is in MLflow" in output and output.endswith("False")
+    runs, ids = mlflow_runs(store)[1], pd.read_csv("results/localize/errors.csv")["run_id"]
+    assert {run.info.status for run in runs} == {"FINISHED"} and len(runs) == len(ids) + 2
+    assert set(ids) == {run.info.run_id for run in runs if "clean_error" in run.data.metrics}
+    with mock.patch("shortcutloc.store.mirror.tracker.open_client", side_effect=AssertionError):
+        assert sl.localize(store=store, **TINY | {"seeds": 2, "cuts": "3"}).errors["run_id"].tolist() == ids.tolist()
 
 
 def test_mirroring_that_broke_off_is_completed(store, monkeypatch):

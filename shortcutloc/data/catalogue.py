@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from ..common.checks import choose
+from ..common.hashing import digest
 from ..common.messages import InputError, flag, some
 from ..common.registry import Registry
 from .archives import idx_arrays, picture_column, read_npz, read_parquet
@@ -75,8 +76,9 @@ def _from_splits(name: str, parts: Mapping[str, Digits]) -> Listing:
 # %% ../../nbs/api/data/catalogue.ipynb #44563673
 @DATA_SETS.register("colored-mnist", "coloured-mnist")
 def _colored_mnist(options: DataOptions) -> Found:
-    listing = _from_splits("digit", built_in_digits(options.cache))
-    return Found("colored-mnist", listing, "colour", View(28), preset="colored-mnist")
+    parts = built_in_digits(options.cache).items()
+    listings = {split: read_arrays(*part, name=f"digit {split}", key=digest(part[0])) for split, part in parts}
+    return Found("colored-mnist", join_listings(listings), "colour", View(28), preset="colored-mnist")
 
 # %% ../../nbs/api/data/catalogue.ipynb #fab03e83
 @DATA_SETS.register("mnist")

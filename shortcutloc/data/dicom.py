@@ -13,10 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pydicom
 from PIL import Image
-from pydicom import pixels as dicom_pixels
-from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian, generate_uid
 
 from ..common.hashing import digest
 from ..common.messages import InputError
@@ -50,6 +47,8 @@ def _discreet() -> Iterator[None]:
 
 # %% ../../nbs/api/data/dicom.ipynb #9bea517e
 def _read(path: Path, most: float = math.inf) -> Any:
+    import pydicom
+
     header = pydicom.dcmread(path, force=True)
     if "PixelData" not in header:
         raise InputError("not a DICOM picture: it holds no pixels")
@@ -59,7 +58,7 @@ def _read(path: Path, most: float = math.inf) -> Any:
         raise InputError(f"{header.Columns} x {header.Rows} pixels is past the limit of {most:,}; shrink it")
     if "TransferSyntaxUID" not in header.file_meta:
         header.file_meta.TransferSyntaxUID = (
-            ImplicitVRLittleEndian if header.original_encoding[0] else ExplicitVRLittleEndian
+            pydicom.uid.ImplicitVRLittleEndian if header.original_encoding[0] else pydicom.uid.ExplicitVRLittleEndian
         )
     return header
 
@@ -70,23 +69,27 @@ def _stored_range(header: Any) -> tuple[int, int]:
 
 
 def _rescaled(stored: np.ndarray, header: Any) -> np.ndarray:
+    import pydicom
+
     blank = not header.get("ModalityLUTSequence") and None in (
         header.get("RescaleSlope"),
         header.get("RescaleIntercept"),
     )
-    return (stored if blank else dicom_pixels.apply_modality_lut(stored.astype(np.int64), header)).astype(float)
+    return (stored if blank else pydicom.pixels.apply_modality_lut(stored.astype(np.int64), header)).astype(float)
 
 # %% ../../nbs/api/data/dicom.ipynb #91ecbf55
 def _windowed(values: np.ndarray, header: Any) -> np.ndarray | None:
+    import pydicom
+
     if header.get("VOILUTSequence"):
         entries, first, bits = header.VOILUTSequence[0].LUTDescriptor
         inside = values.round().clip(first, first + (entries or 2**16) - 1).astype(np.int64)
-        return dicom_pixels.apply_voi(inside, header) / (2**bits - 1)
+        return pydicom.pixels.apply_voi(inside, header) / (2**bits - 1)
     if header.get("WindowCenter") is None or not header.get("WindowWidth"):
         return None
     with np.errstate(over="ignore"):
-        low, high = dicom_pixels.apply_windowing(np.array([-np.inf, np.inf]), header)
-        return (dicom_pixels.apply_windowing(values, header) - low) / (high - low)
+        low, high = pydicom.pixels.apply_windowing(np.array([-np.inf, np.inf]), header)
+        return (pydicom.pixels.apply_windowing(values, header) - low) / (high - low)
 
 # %% ../../nbs/api/data/dicom.ipynb #5c72aa7c
 def _shown(stored: np.ndarray, header: Any) -> tuple[np.ndarray, bool]:
@@ -105,8 +108,10 @@ def _shown(stored: np.ndarray, header: Any) -> tuple[np.ndarray, bool]:
 # %% ../../nbs/api/data/dicom.ipynb #d516cbf8
 def _colours(header: Any) -> np.ndarray | None:
     "A colour picture from 0 to 1."
+    import pydicom
+
     if header.PhotometricInterpretation == "PALETTE COLOR":
-        values = dicom_pixels.apply_color_lut(header.pixel_array, header)[..., :3]
+        values = pydicom.pixels.apply_color_lut(header.pixel_array, header)[..., :3]
         return values / (255 if values.max() <= 255 else 65535)  # 8-bit palettes are stored in 16 bits too
     return header.pixel_array / (2**header.BitsStored - 1) if header.SamplesPerPixel == 3 else None
 
@@ -130,6 +135,8 @@ _TAGS = (
 
 def acquisition_tags(path: Path) -> dict[str, str]:
     "The equipment and acquisition tags that a file has; none if it is not DICOM."
+    import pydicom
+
     if not is_dicom(path):
         return {}
     with _discreet():
@@ -151,6 +158,8 @@ def _changed_grey(header: Any, change: Callable[[np.ndarray], np.ndarray], white
 # %% ../../nbs/api/data/dicom.ipynb #5558e1f2
 def rewrite_dicom(source: Path, target: Path, change: Callable[[np.ndarray], np.ndarray], white: int) -> None:
     "Write `source` to `target` after `change`, which takes and gives the picture as it is shown, from 0 to 1."
+    import pydicom
+
     with _discreet():
         header = _read(source)
     if header.BitsAllocated not in (8, 16) or not header.file_meta.TransferSyntaxUID.is_little_endian:
@@ -160,8 +169,8 @@ def rewrite_dicom(source: Path, target: Path, change: Callable[[np.ndarray], np.
         stored = _changed_grey(header, change, white)
     else:
         kind, stored = "RGB", (change(colours) * (2**bits - 1)).round().astype(np.uint8 if bits <= 8 else np.uint16)
-    dicom_pixels.set_pixel_data(header, stored, kind, bits, generate_instance_uid=False)
-    uid = generate_uid(entropy_srcs=[str(header.get("SOPInstanceUID")), digest(stored)])
+    pydicom.pixels.set_pixel_data(header, stored, kind, bits, generate_instance_uid=False)
+    uid = pydicom.uid.generate_uid(entropy_srcs=[str(header.get("SOPInstanceUID")), digest(stored)])
     header.SOPInstanceUID = header.file_meta.MediaStorageSOPInstanceUID = uid
     try:
         header.save_as(target)

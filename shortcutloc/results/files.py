@@ -12,6 +12,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,12 +22,13 @@ from matplotlib.figure import Figure
 
 from ..common.checks import check_format
 from ..common.files import atomic, write_json
+from ..common.hashing import digest
 from ..common.messages import InputError, some
 from .latex import latex
 
 # %% auto #0
 __all__ = ['Content', 'LIST_FORMAT', 'csv_text', 'file_bytes', 'write_file', 'paper_name', 'for_paper', 'check_replaceable',
-           'save_files']
+           'save_files', 'drawing_mark', 'marked_files']
 
 # %% ../../nbs/api/results/files.ipynb #9dfa9a40
 def csv_text(table: pd.DataFrame) -> str:
@@ -114,13 +116,13 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
         raise InputError(f"{found}. Move them, or choose another folder.")
 
 # %% ../../nbs/api/results/files.ipynb #af75e5e4
-def save_files(folder: Path, files: Mapping[str, Content], by: str) -> list[Path]:
-    "Write `files` into a folder that may be the user's. `by` names the kind of result."
+def save_files(folder: Path, files: Mapping[str, Content], by: str, mark: str = "") -> list[Path]:
+    "Write `files` into a folder that may be the user's. `by` names the kind of result, and `mark` its drawing."
     check_replaceable(folder, files)
     contents, listed = {name: file_bytes(name, content) for name, content in files.items()}, _listed(folder)
     for name, content in contents.items():
         before = [_hash(folder / name)] if (folder / name).exists() else []
-        listed[name] = {"by": by, "hashes": [*before, hashlib.sha256(content).hexdigest()]}
+        listed[name] = {"by": by, "mark": mark, "hashes": [*before, hashlib.sha256(content).hexdigest()]}
     write_json(folder / _LIST, {"format": LIST_FORMAT, "files": listed})
     for name, content in contents.items():
         write_file(folder / name, content)
@@ -128,3 +130,17 @@ def save_files(folder: Path, files: Mapping[str, Content], by: str) -> list[Path
         if path.name not in files and _is_ours(path, entry := listed.get(path.name)) and entry and entry["by"] == by:
             path.unlink()
     return [folder / name for name in files]
+
+# %% ../../nbs/api/results/files.ipynb #8ca79f4a
+def drawing_mark(*numbers: Any) -> str:
+    "The same for as long as figures of these `numbers` would be drawn alike."
+    code = sorted(Path(str(resources.files("shortcutloc"))).rglob("*.py"))
+    style = {name: str(matplotlib.rcParams[name]) for name in matplotlib.rcParams if name != "backend"}
+    return digest(*numbers, [file.stat().st_mtime_ns for file in code], matplotlib.__version__, style)
+
+# %% ../../nbs/api/results/files.ipynb #ab98d535
+def marked_files(folder: Path, mark: str) -> dict[str, bytes]:
+    "The files that were written with this `mark`, and are unchanged."
+    entries = {name: entry for name, entry in _listed(folder).items() if mark and entry.get("mark") == mark}
+    latest = [name for name, entry in entries.items() if _is_ours(folder / name, {"hashes": entry["hashes"][-1:]})]
+    return {name: (folder / name).read_bytes() for name in latest}

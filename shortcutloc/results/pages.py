@@ -8,7 +8,6 @@ from __future__ import annotations
 import base64
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -21,7 +20,7 @@ from ..analysis.figures import png
 from ..common.files import writable_folder
 from ..common.messages import just_warned, warn
 from .advice import Advice
-from .files import check_replaceable, for_paper, paper_name, save_files
+from .files import check_replaceable, file_bytes, for_paper, marked_files, paper_name, save_files
 
 # %% auto #0
 __all__ = ['Section', 'Page', 'Result', 'settings_section']
@@ -114,6 +113,10 @@ class Result:
         "Tables, figures and texts, by file name."
         raise NotImplementedError
 
+    def _mark(self) -> str:
+        "The `drawing_mark` of its figures, if tables alone decide them."
+        return ""
+
     def _told(self, advice: Mapping[str, Advice]) -> Self:
         "Give its warnings, and return it with this advice."
         told = replace(self, _advice=advice)
@@ -135,10 +138,14 @@ class Result:
 
     def save(self, folder: str | Path) -> list[Path]:
         "Write the tables (CSV, LaTeX), the figures (PNG, PDF) and `report.html` to `folder`, and return their paths."
-        files, draw = for_paper(self._files()), cache(png)  # a figure that is also on the page is drawn once
-        files |= {name: draw(each) for name, each in files.items() if isinstance(each, Figure) and name[-4:] == ".png"}
-        files["report.html"] = replace(self._page(), advice=self._advice).document(draw)
-        return save_files(writable_folder(folder, "the output folder"), files, type(self).__name__)
+        out, mark = writable_folder(folder, "the output folder"), self._mark()
+        files, kept = for_paper(self._files()), marked_files(out, mark)
+        figures = {name: each for name, each in files.items() if isinstance(each, Figure)}
+        files |= {name: kept.get(name) or file_bytes(name, each) for name, each in figures.items()}
+        drawn: dict[Figure, Any] = {each: files[name] for name, each in figures.items() if name.endswith(".png")}
+        page = replace(self._page(), advice=self._advice)
+        files["report.html"] = page.document(lambda figure: drawn.get(figure) or png(figure))
+        return save_files(out, files, type(self).__name__, mark)
 
     def __repr__(self) -> str:
         return self._shown_page().text()
