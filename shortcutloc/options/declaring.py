@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from enum import Enum
-from functools import cache, partial, update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar, cast, get_type_hints
 
 from ..common.checks import choose, number, whole
@@ -124,7 +124,6 @@ class Options:
         return {name: values[name] for name, (_, each, about) in declared.items() if about.enters(values[name], each)}
 
 # %% ../../nbs/api/options/declaring.ipynb #413f0117
-@cache
 def declarations(kind: type[Options]) -> dict[str, tuple[str, Field, Option]]:
     "For each option of `kind`: its panel, its field (with the type and the default), and the rest of its declaration."
     declared = {
