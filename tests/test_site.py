@@ -48,6 +48,7 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path, store):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("encoded mostly in" in data.get("text/html", "") for data in shown)
     assert any("image/png" in data for data in shown)
+    assert "TqdmWarning" not in json.dumps(notebook)
 
 
 def test_a_notebook_completes_options_warns_once_and_takes_an_interruption(tmp_path):

@@ -92,6 +92,9 @@ def progress(total: int, title: str, done: int = 0) -> tqdm:
     seconds = 0.2 if sys.stderr.isatty() else 30  # a log file needs few lines
     return tqdm(**usual, mininterval=seconds, maxinterval=60, smoothing=0.05)
 
+# %% ../../nbs/api/common/messages.ipynb #20a48da4
+warnings.filterwarnings("ignore", "IProgress not found")
+
 # %% ../../nbs/api/common/messages.ipynb #a4c4450d
 def some(names: Iterable[object], most: int = 8) -> str:
     "The first few names, for a message."
