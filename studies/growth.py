@@ -6,11 +6,14 @@ PART is a key of `PARTS`. Its rows (work, size, seconds) replace those of the sa
 """
 
 import contextlib
+import sqlite3
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
@@ -19,6 +22,8 @@ import torch
 import shortcutloc as sl
 from shortcutloc.analysis.bootstrap import resampled_errors
 from shortcutloc.analysis.scores import error_scores
+from shortcutloc.common.files import link
+from shortcutloc.store.stores import Store
 
 CLASSES = 1000
 
@@ -61,7 +66,38 @@ def files(size):
         yield "listing files", seconds(up_to_decoding, folder)
 
 
-PARTS = {"classes": (classes, 50_000), "files": (files, 200_000)}
+IDS = {"run_uuid", "run_id", "source_run_id", "model_id", "input_uuid", "source_id", "destination_id"}
+
+
+def multiply(store, count):
+    "Turn a store of one run into one of `count`, by copying its folder's record and all its rows in MLflow's tables."
+    (run,) = store.runs()
+    keys = [f"{number:016x}" for number in range(1, count)]
+    for key in keys:
+        link(run.folder / "run.json", store.run(key).folder / "run.json")
+    with contextlib.closing(sqlite3.connect(store.database)) as database, database:
+        database.execute("CREATE TEMP TABLE copies (mark)")
+        database.executemany("INSERT INTO copies VALUES (?)", [(key,) for key in keys])
+        for (table,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+            columns = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
+            if IDS & set(columns):
+                values = [f'substr("{each}", 1, 16) || mark' if each in IDS else f'"{each}"' for each in columns]
+                database.execute(f"INSERT INTO {table} SELECT {', '.join(values)} FROM {table}, copies")
+        copied = "substr(run_uuid, 17) IN copies"
+        database.execute(f"UPDATE tags SET value = substr(run_uuid, 17) WHERE key = 'shortcutloc.key' AND {copied}")
+
+
+def store(size):
+    "One tiny seed of the demo, with its 12 networks, in a store of `size` such runs. Then the same command again."
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None), catch_warnings(action="ignore"):
+        localize = partial(sl.localize, limit=96, test_limit=40, epochs=1, seeds=1, device="cpu", store=folder)
+        localize(lr=0.0123)
+        multiply(Store.at(folder), size)
+        rows = [("localize, new", seconds(localize)), ("localize, finished", seconds(localize))]
+    return rows
+
+
+PARTS = {"classes": (classes, 50_000), "files": (files, 200_000), "store": (store, 1000)}
 
 
 def measure(part):
