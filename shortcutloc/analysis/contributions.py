@@ -22,12 +22,12 @@ from ..common.messages import InputError, some
 __all__ = ['METRICS', 'MEASURES', 'Key', 'network_keys', 'set_values', 'anchor_errors', 'diverged', 'Game', 'games',
            'contributions', 'set_contributions', 'interactions', 'summarize', 'percent']
 
-# %% ../../nbs/api/analysis/contributions.ipynb #2e927588
+# %% ../../nbs/api/analysis/contributions.ipynb #a30f0028
 METRICS = {"error": "clean_error", "balanced": "clean_balanced_error"}
 MEASURES = ("encoding", "forgetting")  # from the intervened networks of each of the `ANCHORS`
 Key = tuple[str, Blocks]
 
-
+# %% ../../nbs/api/analysis/contributions.ipynb #dd6b92da
 def network_keys(errors: pd.DataFrame, n_blocks: int) -> list[Key]:
     "The anchor and the shared blocks of each row of one seed."
     keys = []
@@ -42,7 +42,7 @@ def network_keys(errors: pd.DataFrame, n_blocks: int) -> list[Key]:
         raise InputError(f"A seed has no row for the {missing[0]} anchor, whose shared is 'all'.")
     return keys
 
-
+# %% ../../nbs/api/analysis/contributions.ipynb #dfa59e11
 def set_values(errors: Mapping[Key, Any], n_blocks: int) -> tuple[Any, dict[str, dict[Blocks, Any]]]:
     "The gap, and each measure for every set. Errors may be numbers, or arrays of bootstrap replicates."
     clean, skewed = (errors[anchor, tuple(range(n_blocks))] for anchor in ANCHORS)
@@ -55,7 +55,7 @@ def anchor_errors(errors: pd.DataFrame, column: str) -> pd.DataFrame:
     "A row for each seed and a column for each anchor."
     return errors[errors["shared"] == "all"].pivot(index="seed", columns="anchor", values=column)
 
-# %% ../../nbs/api/analysis/contributions.ipynb #2d166478
+# %% ../../nbs/api/analysis/contributions.ipynb #54c73182
 def diverged(errors: pd.DataFrame, n_blocks: int) -> pd.Series:
     "For each row of one seed."
     if "skewed_error" not in errors or "clean_error" not in errors:
@@ -64,7 +64,7 @@ def diverged(errors: pd.DataFrame, n_blocks: int) -> pd.Series:
     first, second = (keys.index((anchor, tuple(range(n_blocks)))) for anchor in ANCHORS)
     return clean.isna() | (clean > clean.iloc[second]) & (skewed > skewed.iloc[first])
 
-# %% ../../nbs/api/analysis/contributions.ipynb #81c6c9e2
+# %% ../../nbs/api/analysis/contributions.ipynb #472512ff
 class Game:
     "One seed's values for every set."
 
@@ -92,8 +92,9 @@ class Game:
         anchor = ANCHORS[MEASURES.index(measure)]
         return np.any([(w != 0) & self.diverged.get((anchor, part), False) for part, w in self.views[view].items()], 0)
 
-
+# %% ../../nbs/api/analysis/contributions.ipynb #83692b9d
 def games(errors: pd.DataFrame, n_blocks: int, metric: str = "error") -> list[Game]:
+    "A `Game` for each seed."
     metric = choose(metric, METRICS, "metric")
     if missing := [name for name in ("seed", "anchor", "shared", METRICS[metric]) if name not in errors]:
         raise InputError(f"The table of errors has no column {some(missing)}.")
@@ -101,7 +102,7 @@ def games(errors: pd.DataFrame, n_blocks: int, metric: str = "error") -> list[Ga
         raise InputError(f"{METRICS[metric]} must hold rates from 0 to 1, not per cent.")
     return [Game(part, whole(n_blocks, "n_blocks", 2), metric) for _, part in errors.groupby("seed")]
 
-# %% ../../nbs/api/analysis/contributions.ipynb #57d6f98f
+# %% ../../nbs/api/analysis/contributions.ipynb #abe5ba53
 def contributions(
     errors: pd.DataFrame,  # Columns `seed`, `anchor`, `shared`, `clean_error` and, to find divergence, `skewed_error`
     n_blocks: int = 6,
@@ -123,7 +124,7 @@ def contributions(
     columns = ["seed", "view", "block", *MEASURES, "encoding_abs", "forgetting_abs", "diverged"]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=columns)
 
-# %% ../../nbs/api/analysis/contributions.ipynb #cd26e32c
+# %% ../../nbs/api/analysis/contributions.ipynb #77951c17
 def set_contributions(errors: pd.DataFrame, n_blocks: int = 6, metric: str = "error") -> pd.DataFrame:
     "The four terms of the paper's equation 3 for each trained set, as shares and (`_abs`) as differences in error."
     rows = []
@@ -137,7 +138,7 @@ def set_contributions(errors: pd.DataFrame, n_blocks: int = 6, metric: str = "er
             rows.append(row | {k: v * game.scale for k, v in terms.items()} | {f"{k}_abs": v for k, v in terms.items()})
     return pd.DataFrame(rows)
 
-
+# %% ../../nbs/api/analysis/contributions.ipynb #1104ee74
 def interactions(errors: pd.DataFrame, n_blocks: int = 6, metric: str = "error") -> pd.DataFrame:
     "Pairwise Shapley interactions as shares of the gap, for the seeds that trained every subset."
     rows = []
@@ -150,8 +151,9 @@ def interactions(errors: pd.DataFrame, n_blocks: int = 6, metric: str = "error")
                 )
     return pd.DataFrame(rows, columns=["seed", "block", "other", *MEASURES]).dropna()
 
-# %% ../../nbs/api/analysis/contributions.ipynb #5e2ef1c1
+# %% ../../nbs/api/analysis/contributions.ipynb #b76ee2c3
 def summarize(shares: pd.DataFrame) -> pd.DataFrame:
+    "A row for each view and block, from a table of `contributions`."
     grouped = shares.astype(dict.fromkeys(MEASURES, float)).groupby(["view", "block"], sort=False)
     columns: dict[str, pd.Series] = {}
     for measure in MEASURES:
@@ -163,6 +165,7 @@ def summarize(shares: pd.DataFrame) -> pd.DataFrame:
 
 # %% ../../nbs/api/analysis/contributions.ipynb #ed12a45a
 def percent(value: float, se: float = math.nan) -> str:
+    "A share as text."
     if pd.isna(value):
         return "–"
     return f"{round(100 * value, 1) + 0.0:.1f}%" + ("" if pd.isna(se) else f" ({100 * se:.1f})")

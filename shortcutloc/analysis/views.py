@@ -19,19 +19,25 @@ from ..common.hashing import digest
 from ..common.messages import InputError, flag
 
 # %% auto #0
-__all__ = ['Blocks', 'Weights', 'EXACT_BLOCKS', 'subsets', 'order_weights', 'shapley_weights', 'apply', 'interaction_matrix',
+__all__ = ['Blocks', 'Weights', 'EXACT_BLOCKS', 'subsets', 'apply', 'order_weights', 'shapley_weights', 'interaction_matrix',
            'sample_orders', 'view_weights', 'named_sets']
 
-# %% ../../nbs/api/analysis/views.ipynb #e45a445d
+# %% ../../nbs/api/analysis/views.ipynb #c70ad064
 Blocks = tuple[int, ...]
 Weights = dict[Blocks, np.ndarray]  # for each set, its weight in every block's share
 EXACT_BLOCKS = 8  # above this, all subsets are too many to train
 
 
 def subsets(n_blocks: int) -> list[Blocks]:
+    "Every set of blocks, the smallest first."
     return [part for size in range(n_blocks + 1) for part in itertools.combinations(range(n_blocks), size)]
 
+# %% ../../nbs/api/analysis/views.ipynb #754f17b2
+def apply(weights: Weights, values: Mapping[Blocks, Any]) -> np.ndarray:
+    "Shares with blocks on the last axis. Values may be numbers, or arrays of bootstrap replicates."
+    return np.stack([np.multiply.outer(values[part], weight) for part, weight in weights.items()]).sum(0)
 
+# %% ../../nbs/api/analysis/views.ipynb #fcfb9bdc
 def order_weights(orders: Sequence[Sequence[int]]) -> Weights:
     "What each block adds to those before it, averaged over `orders`."
     weights: Weights = defaultdict(lambda: np.zeros(len(orders[0])))
@@ -41,8 +47,10 @@ def order_weights(orders: Sequence[Sequence[int]]) -> Weights:
             weights[tuple(sorted(order[:position]))][block] -= 1 / len(orders)
     return dict(weights)
 
-
+# %% ../../nbs/api/analysis/views.ipynb #35831062
 def shapley_weights(n_blocks: int) -> Weights:
+    "What `order_weights` gives for all orders, without listing them."
+
     def chance(size: int) -> float:  # that a given `size` blocks come before another one
         return 1 / (n_blocks * math.comb(n_blocks - 1, size))
 
@@ -51,13 +59,9 @@ def shapley_weights(n_blocks: int) -> Weights:
         for part in subsets(n_blocks)
     }
 
-
-def apply(weights: Weights, values: Mapping[Blocks, Any]) -> np.ndarray:
-    "Shares with blocks on the last axis. Values may be numbers, or arrays of bootstrap replicates."
-    return np.stack([np.multiply.outer(values[part], weight) for part, weight in weights.items()]).sum(0)
-
-# %% ../../nbs/api/analysis/views.ipynb #e59605d8
+# %% ../../nbs/api/analysis/views.ipynb #c307bec0
 def interaction_matrix(values: Mapping[Blocks, float], n_blocks: int) -> np.ndarray:
+    "The interaction of each pair of blocks, from the values of all subsets."
     matrix = np.zeros((n_blocks, n_blocks))
     for i, j in itertools.combinations(range(n_blocks), 2):
         for rest in (part for part in subsets(n_blocks) if i not in part and j not in part):
@@ -67,19 +71,21 @@ def interaction_matrix(values: Mapping[Blocks, float], n_blocks: int) -> np.ndar
             )
     return matrix + matrix.T
 
-# %% ../../nbs/api/analysis/views.ipynb #c216f46b
+# %% ../../nbs/api/analysis/views.ipynb #e15ccc7f
 def sample_orders(n_blocks: int, count: int, seed: int) -> list[list[int]]:
+    "`count` orders of the blocks, for one seed."
     return [sorted(range(n_blocks), key=partial(digest, "order", seed, n)) for n in range(count)]
 
-
+# %% ../../nbs/api/analysis/views.ipynb #2a433d84
 def view_weights(n_blocks: int, orders: Sequence[Sequence[int]] = ()) -> dict[str, Weights]:
+    "The weights of each view, by name."
     single: Weights = {(i,): row for i, row in enumerate(np.eye(n_blocks))}
     views = {"prefix": order_weights([range(n_blocks)]), "single": single}
     if orders or n_blocks <= EXACT_BLOCKS:
         views["shapley"] = order_weights(orders) if orders else shapley_weights(n_blocks)
     return views
 
-
+# %% ../../nbs/api/analysis/views.ipynb #9e3e5aec
 def named_sets(name: str, n_blocks: int, orders: Sequence[Sequence[int]] = ()) -> list[Blocks]:
     "The sets to train for `prefix`, `single`, `paper` (both) or `all`."
     views = {"prefix": ["prefix"], "single": ["single"], "paper": ["prefix", "single"], "all": ["prefix", "shapley"]}

@@ -26,22 +26,24 @@ from .outputs import class_scores, with_scores
 # %% auto #0
 __all__ = ['Ref', 'Step', 'Block', 'check_untied', 'cut_at', 'timm_cuts', 'cut_up', 'checked_blocks', 'split', 'layer_names']
 
-# %% ../../nbs/api/networks/cutting.ipynb #693b6fc8
+# %% ../../nbs/api/networks/cutting.ipynb #e0015c08
 @dataclass(frozen=True)
 class Ref:
     "The result of an earlier step."
 
     name: str
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #ee0139ac
 class Step(NamedTuple):
+    "One operation, and the name of its result."
+
     name: str
     kind: str
     target: Any
     args: tuple
     kwargs: dict[str, Any]
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #14bb9e15
 def _fill(value: Any, results: dict[str, Any]) -> Any:
     if isinstance(value, Ref):
         return results[value.name]
@@ -54,7 +56,7 @@ def _fill(value: Any, results: dict[str, Any]) -> Any:
         return tuple(filled) if isinstance(value, tuple) else filled
     return value
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #7ffaf08c
 class Block(nn.Module):
     "A run of steps from a traced network. `steps` holds those for evaluation and those for training."
 
@@ -87,7 +89,7 @@ class Block(nn.Module):
                 part = functools.reduce(getattr, target.split("."), self)
                 results[name] = part(*args, **kwargs) if kind == "call_module" else part
 
-# %% ../../nbs/api/networks/cutting.ipynb #fb6315b2
+# %% ../../nbs/api/networks/cutting.ipynb #46aa75d4
 class _Called(nn.Module):
     "Calls the model with its input alone, so that its other arguments keep their defaults."
 
@@ -98,7 +100,7 @@ class _Called(nn.Module):
     def forward(self, x: Any) -> Any:
         return self.model(x)
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #5791b620
 class _Tracer(fx.Tracer):
     "Steps into the modules that hold a cut, and no others."
 
@@ -111,7 +113,7 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return not any(f"model.{cut}".startswith(f"{name}.") for cut in self.cuts)
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #00619790
 def _trace(called: _Called, cuts: Sequence[str], training: bool) -> fx.Graph:
     try:
         return _Tracer(cuts).trace(called.train(training))
@@ -134,7 +136,7 @@ def _drop_auxiliary(graph: fx.Graph, evaluation: fx.Graph) -> None:
             if node in needed and not node.users:
                 graph.erase_node(node)
 
-# %% ../../nbs/api/networks/cutting.ipynb #f3191d5a
+# %% ../../nbs/api/networks/cutting.ipynb #83deeff0
 def _is_batch_size(node: Any) -> bool:
     if node.op == "call_method" and node.target == "size":
         return node.args[1:] == (0,)
@@ -144,7 +146,7 @@ def _is_batch_size(node: Any) -> bool:
         )
     return False
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #2e3cb406
 def _starts(nodes: list[fx.Node], cuts: Sequence[str]) -> list[int]:
     starts = []
     for cut in cuts:
@@ -158,7 +160,7 @@ def _starts(nodes: list[fx.Node], cuts: Sequence[str]) -> list[int]:
         )
     return starts
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #e73c375a
 def _crossing(nodes: list[fx.Node], start: int, cut: str) -> fx.Node:
     "The one value that the steps from `start` on take from those before."
     later = set(nodes[start:])
@@ -168,7 +170,7 @@ def _crossing(nodes: list[fx.Node], start: int, cut: str) -> fx.Node:
         raise InputError(f"A skip connection crosses the cut at '{cut}': later layers use {names}. Cut outside it.")
     return live[0]
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #d3610b30
 def _steps(nodes: list[fx.Node], given: fx.Node, result: Any) -> list[Step]:
     def refs(value: Any) -> Any:
         return fx.node.map_arg(value, lambda node: cast(Any, Ref("" if node is given else node.name)))
@@ -181,15 +183,16 @@ def _steps(nodes: list[fx.Node], given: fx.Node, result: Any) -> list[Step]:
         steps.append(Step(node.name, node.op, target, tuple(refs(node.args)), dict(refs(node.kwargs))))
     return [*steps, Step("", "output", None, (refs(result),), {})]
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #a06f5992
 def _split_steps(nodes: list[fx.Node], cuts: Sequence[str]) -> list[list[Step]]:
     starts = _starts(nodes, cuts)
     values = [nodes[0], *(_crossing(nodes, start, cut) for start, cut in zip(starts, cuts)), nodes[-1].args[0]]
     bounds = itertools.pairwise([1, *starts, len(nodes) - 1])
     return [_steps(nodes[a:b], cast(fx.Node, values[i]), values[i + 1]) for i, (a, b) in enumerate(bounds) if a < b]
 
-# %% ../../nbs/api/networks/cutting.ipynb #e91165b6
+# %% ../../nbs/api/networks/cutting.ipynb #6ba193a5
 def check_untied(blocks: Iterable[nn.Module]) -> None:
+    "Refuse blocks that have a weight in common."
     owners: dict[int, tuple[int, str]] = {}
     for index, block in enumerate(blocks):
         for name, weight in block.named_parameters():
@@ -198,7 +201,7 @@ def check_untied(blocks: Iterable[nn.Module]) -> None:
                 tie = f"'{first_name}' in block {first} is also '{name}' in block {index}"
                 raise InputError(f"A weight is tied across blocks: {tie}. Put both in one block, or untie them.")
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #be000693
 def cut_at(model: nn.Module, cuts: Sequence[str]) -> nn.Sequential:
     "A copy of `model` as blocks. A new block starts at each of the modules named in `cuts`."
     known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
@@ -216,7 +219,7 @@ def cut_at(model: nn.Module, cuts: Sequence[str]) -> nn.Sequential:
     check_untied(blocks)
     return with_origin(blocks, called.model).train(model.training)
 
-# %% ../../nbs/api/networks/cutting.ipynb #48038672
+# %% ../../nbs/api/networks/cutting.ipynb #8a9c5ebd
 def _stage_cuts(model: nn.Module) -> list[str]:
     children = dict(model.named_children())
     if len(stages := [name for name in children if re.fullmatch(r"(layer|s|stage|stages_|block)\d+", name)]) > 1:
@@ -231,8 +234,9 @@ def _stage_cuts(model: nn.Module) -> list[str]:
         cuts += [f"{parent}.{after}".lstrip(".") for after in siblings[siblings.index(name) + 1 :][:1]]
     return cuts
 
-
+# %% ../../nbs/api/networks/cutting.ipynb #cc80ddd3
 def timm_cuts(model: nn.Module) -> list[str]:
+    "The cuts of a timm model that has none given."
     head = cast(dict, model.pretrained_cfg).get("classifier")
     stages = _stage_cuts(model)
     if not stages or not head:
@@ -241,7 +245,7 @@ def timm_cuts(model: nn.Module) -> list[str]:
         )
     return [*stages, head if isinstance(head, str) else head[0]]
 
-# %% ../../nbs/api/networks/cutting.ipynb #ae7568ec
+# %% ../../nbs/api/networks/cutting.ipynb #004d407d
 def _example(model: nn.Module) -> Tensor | None:
     "A random input that the model takes, if a usual one does."
     weight = next(model.parameters(), torch.empty(0))
