@@ -23,11 +23,11 @@ from ..common.identity import shared_name
 __all__ = ['TERMS', 'TooFew', 'single_block_tests', 'variance_explained', 'regression', 'error_path', 'plot_average',
            'plot_groups']
 
-# %% ../../nbs/api/analysis/statistics.ipynb #40b66e4c
+# %% ../../nbs/api/analysis/statistics.ipynb #31242c88
 class TooFew(ValueError):
     "There is too little data for this statistic."
 
-
+# %% ../../nbs/api/analysis/statistics.ipynb #7c9f70f5
 def single_block_tests(shares: pd.DataFrame, measure: str) -> dict[str, Any]:
     "From one setting's single view. The sum uses only the seeds in which no block diverged."
     from statsmodels.stats.weightstats import DescrStatsW

@@ -37,10 +37,7 @@ from .tables import DAMAGED, LABEL_NAMES, SPLIT_NAMES, find_column
 # %% auto #0
 __all__ = ['read_npz', 'picture_column', 'read_parquet', 'idx_arrays']
 
-# %% ../../nbs/api/data/archives.ipynb #e379bd16
-_IMAGE_KEYS = ("images", "image", "x")
-
-
+# %% ../../nbs/api/data/archives.ipynb #5c22dd3a
 def _checksum(path: Path) -> int:
     total = 0
     with path.open("rb") as file:
@@ -48,13 +45,16 @@ def _checksum(path: Path) -> int:
             total = zlib.crc32(block, total)
     return total
 
-
+# %% ../../nbs/api/data/archives.ipynb #b19f570d
 def _unpacked(archive: zipfile.ZipFile, key: str, path: Path, cache: str | Path | None) -> np.ndarray:
     target = cache_folder(cache) / "arrays" / f"{digest(stamp(path), key)}.npy"
     if not target.exists() or _checksum(target) != archive.getinfo(f"{key}.npy").CRC:
         with atomic(target) as temporary, archive.open(f"{key}.npy") as packed, temporary.open("wb") as file:
             shutil.copyfileobj(packed, file)
     return np.load(target, mmap_mode="r", allow_pickle=False)
+
+# %% ../../nbs/api/data/archives.ipynb #cc665426
+_IMAGE_KEYS = ("images", "image", "x")
 
 
 def _npz_keys(keys: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -66,7 +66,7 @@ def _npz_keys(keys: Iterable[str]) -> dict[str, dict[str, str]]:
         splits[SPLIT_NAMES.get(split.casefold(), "")]["_".join(word for word in words if word != split)] = key
     return splits
 
-
+# %% ../../nbs/api/data/archives.ipynb #38d9de82
 def _npz_part(path: Path, arrays: Any, split: str, keys: dict[str, str], columns: Columns, cache: Any) -> Listing:
     images = keys[str(find_column(keys, None, _IMAGE_KEYS, "images"))]
     pixels = _unpacked(arrays.zip, images, path, cache)
@@ -80,7 +80,7 @@ def _npz_part(path: Path, arrays: Any, split: str, keys: dict[str, str], columns
     pictures = array_pictures(pixels, f"{printable(path.name)} {images}", digest(stamp(path), split))
     return Listing(columns.pick(columns.kept(cells, notes), notes), pictures, notes=notes)
 
-
+# %% ../../nbs/api/data/archives.ipynb #10615d66
 def read_npz(path: Path, columns: Columns, cache: str | Path | None = None) -> Listing:
     "The images and labels of an npz file."
     try:
@@ -103,7 +103,7 @@ def read_npz(path: Path, columns: Columns, cache: str | Path | None = None) -> L
         )
     return listing
 
-# %% ../../nbs/api/data/archives.ipynb #399f6b3c
+# %% ../../nbs/api/data/archives.ipynb #82735924
 def picture_column(path: Path) -> str | None:
     "The column of a parquet file that holds encoded pictures."
     try:
@@ -112,7 +112,7 @@ def picture_column(path: Path) -> str | None:
         raise InputError(f"{path} is damaged, or is no parquet file but a web page. Download it again.") from None
     return next((f.name for f in schema if pa.types.is_struct(f.type) and f.type.get_field_index("bytes") >= 0), None)
 
-
+# %% ../../nbs/api/data/archives.ipynb #69e1de9e
 def _parquet_pictures(path: Path, column: str, load: Callable[[Path, str, int], Any]) -> Pictures:
     layout = pq.read_metadata(path)
     starts = np.cumsum([0] + [layout.row_group(i).num_rows for i in range(layout.num_row_groups)])
@@ -128,12 +128,12 @@ def _parquet_pictures(path: Path, column: str, load: Callable[[Path, str, int], 
         shape = shapes.pop() if len(shapes) == 1 else None
     return Pictures([f"{path.name} row {row}" for row in range(starts[-1])], open_row, digest(stamp(path)), shape)
 
-
+# %% ../../nbs/api/data/archives.ipynb #81fbe835
 def _class_names(names: Sequence[str]) -> list[str]:
     counts = Counter(name.strip() for name in names)
     return [name.strip() + (f" ({number})" if counts[name.strip()] > 1 else "") for number, name in enumerate(names)]
 
-
+# %% ../../nbs/api/data/archives.ipynb #cc818056
 def _file_splits(paths: Sequence[Path]) -> dict[Path, str]:
     "Each file's split. Two series of shards for one split are two configurations, or a split with another name."
     splits, series = {}, defaultdict(set)
@@ -148,7 +148,7 @@ def _file_splits(paths: Sequence[Path]) -> dict[Path, str]:
         raise InputError(f"These parquet files are not one set of train, validation and test: {names}. {remedy}.")
     return {path: split or "train" for path, split in splits.items()}
 
-
+# %% ../../nbs/api/data/archives.ipynb #71c3ec3e
 def _parquet_cells(path: Path, label: str | None) -> tuple[pd.DataFrame, list[str] | None]:
     "The columns that hold no pictures, and the classes in their order."
     schema = pq.read_schema(path)
@@ -163,7 +163,7 @@ def _parquet_cells(path: Path, label: str | None) -> tuple[pd.DataFrame, list[st
     chosen = [label.strip().casefold()] if label else LABEL_NAMES
     return cells, next((known for name, known in names.items() if name.casefold() in chosen), None)
 
-
+# %% ../../nbs/api/data/archives.ipynb #95fde0e0
 def read_parquet(paths: Sequence[Path], columns: Columns) -> Listing:
     "The pictures and labels of Hugging Face's parquet files."
 
@@ -185,7 +185,7 @@ def read_parquet(paths: Sequence[Path], columns: Columns) -> Listing:
     table = table if "split" in table else table.assign(split=pd.Series(splits))
     return Listing(table, join_pictures(parts), classes, notes=notes)
 
-# %% ../../nbs/api/data/archives.ipynb #160a86bf
+# %% ../../nbs/api/data/archives.ipynb #b384da87
 def _idx(path: Path) -> np.ndarray:
     try:
         raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
@@ -195,7 +195,7 @@ def _idx(path: Path) -> np.ndarray:
     except (*DAMAGED, IndexError) as error:
         raise InputError(f"Cannot read {path}: {error}. Download it again.") from None
 
-
+# %% ../../nbs/api/data/archives.ipynb #5f9681b4
 def idx_arrays(folder: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     "Images and labels by split, from the IDX files in `folder` or in torchvision's folders below it."
     found = {}

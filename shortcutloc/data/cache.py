@@ -30,7 +30,7 @@ from .pictures import MAX_PIXELS, Pictures, stamp, survey, to_rgb, white_level
 # %% auto #0
 __all__ = ['CACHE_FORMAT', 'cache_folder', 'Slots', 'Source', 'to_device', 'decode']
 
-# %% ../../nbs/api/data/cache.ipynb #4d33d45a
+# %% ../../nbs/api/data/cache.ipynb #d9a8f7fa
 CACHE_FORMAT = 1
 
 
@@ -39,11 +39,33 @@ def cache_folder(cache: str | Path | None = None) -> Path:
     folder = cache or os.environ.get("SHORTCUTLOC_CACHE") or platformdirs.user_cache_dir("shortcutloc")
     return writable_folder(folder, "the cache")
 
-# %% ../../nbs/api/data/cache.ipynb #a617431b
+# %% ../../nbs/api/data/cache.ipynb #01726caa
 def _hash(values: np.ndarray) -> int:
     return int(digest(values), 16) | 1
 
+# %% ../../nbs/api/data/cache.ipynb #c5e3ca40
+def _allocate(folder: Path, sizes: dict[str, int]) -> None:
+    if any(stamp(folder / name)[1] != size for name, size in sizes.items()):
+        for name, size in sizes.items():
+            with atomic(folder / name) as temporary, temporary.open("wb") as file:
+                file.truncate(size)
 
+# %% ../../nbs/api/data/cache.ipynb #1da4e6ff
+def _write_rows(path: Path, rows: Sequence[int], values: Sequence[np.ndarray]) -> None:
+    with path.open("rb+") as file:
+        for row, value in zip(rows, values):
+            file.seek(row * value.nbytes)
+            file.write(value.tobytes())
+        file.flush()
+        os.fsync(file.fileno())
+
+# %% ../../nbs/api/data/cache.ipynb #fc1846de
+def _check_room(folder: Path, needed: int) -> None:
+    if needed > shutil.disk_usage(folder).free:
+        need = f"{needed / 1e9:.1f} GB"
+        raise InputError(f"The cache needs {need}, more than is free in {folder}. Choose another {flag('cache')}.")
+
+# %% ../../nbs/api/data/cache.ipynb #17036679
 class Slots:
     "Equal arrays, one for each picture, in a folder or (with none) in memory."
 
@@ -56,20 +78,12 @@ class Slots:
             folder.mkdir(parents=True, exist_ok=True)
             sizes = {"hashes": count * 8, "values": count * math.prod(shape) * self.values.itemsize}
             with self.lock:
-                if any(stamp(folder / name)[1] != size for name, size in sizes.items()):
-                    for name, size in sizes.items():
-                        with atomic(folder / name) as temporary, temporary.open("wb") as file:
-                            file.truncate(size)
+                _allocate(folder, sizes)
             self.values = np.memmap(folder / "values", dtype, "r", shape=(count, *shape))
 
     def _store(self, name: str, rows: Sequence[int], values: Sequence[np.ndarray]) -> None:
         if self.folder:
-            with (self.folder / name).open("rb+") as file:
-                for row, value in zip(rows, values):
-                    file.seek(row * value.nbytes)
-                    file.write(value.tobytes())
-                file.flush()
-                os.fsync(file.fileno())
+            _write_rows(self.folder / name, rows, values)
         if rows and (name == "hashes" or not self.folder):
             getattr(self, name)[list(rows)] = values
 
@@ -85,11 +99,8 @@ class Slots:
             parts = [part.tolist() for part in np.array_split(np.unique(rows), 16)]
             todo = [row for part in pool.map(self._wanting, parts) for row in part]
             size = math.prod(self.values.shape[1:]) * self.values.itemsize
-            if self.folder and len(todo) * size > shutil.disk_usage(self.folder).free:
-                need = f"{len(todo) * size / 1e9:.1f} GB"
-                raise InputError(
-                    f"The cache needs {need}, more than is free in {self.folder}. Choose another {flag('cache')}."
-                )
+            if self.folder:
+                _check_room(self.folder, len(todo) * size)
             chunk = max(8, min(2048, 2**25 // size))
             each = pool.map if self.folder else map  # arrays in memory gain nothing from threads
             with progress(len(todo), title) as bar:
@@ -100,7 +111,7 @@ class Slots:
                     self._store("hashes", list(made), [np.array(_hash(v), np.uint64) for v in made.values()])
                     bar.update(len(part))
 
-# %% ../../nbs/api/data/cache.ipynb #c3341662
+# %% ../../nbs/api/data/cache.ipynb #94dce554
 @dataclass(frozen=True, eq=False)
 class Source:
     "Decoded pictures. Only the rows that were asked for hold anything."
@@ -117,7 +128,7 @@ class Source:
         batch = torch.from_numpy(np.ascontiguousarray(self.pixels[rows]))
         return to_device(batch, device).permute(0, 3, 1, 2) / 255
 
-
+# %% ../../nbs/api/data/cache.ipynb #839f3e00
 def to_device(values: np.ndarray | Tensor, device: torch.device | str) -> Tensor:
     "Copy to the device. On CUDA the copy comes from pinned memory, so the host does not wait for it."
     tensor = torch.as_tensor(values)
@@ -125,7 +136,7 @@ def to_device(values: np.ndarray | Tensor, device: torch.device | str) -> Tensor
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
-# %% ../../nbs/api/data/cache.ipynb #b1bc942f
+# %% ../../nbs/api/data/cache.ipynb #e8605f7e
 def _fill_from(pictures: Pictures, slots: Slots, rows: np.ndarray, convert: Callable, title: str) -> None:
     "Fill slots with converted pictures, and name every picture that could not be read."
     failures: dict[int, str] = {}
@@ -151,7 +162,7 @@ def _fill_from(pictures: Pictures, slots: Slots, rows: np.ndarray, convert: Call
         named = some(f"{pictures.names[row]} ({failures[row]})" for row in sorted(failures))
         raise InputError(f"{len(failures)} of the pictures cannot be read: {named}. Mend or remove them.")
 
-
+# %% ../../nbs/api/data/cache.ipynb #b1bc942f
 def decode(
     pictures: Pictures,
     rows: np.ndarray,

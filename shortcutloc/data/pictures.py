@@ -98,7 +98,7 @@ def open_picture(source: Path | bytes) -> Image.Image:
     picture = _one_page(picture) if picture.format == "TIFF" else picture
     return _with_low_bytes(picture, opened) if picture.format in ("PNG", "TIFF") and picture.tile else picture
 
-# %% ../../nbs/api/data/pictures.ipynb #ca2c5efe
+# %% ../../nbs/api/data/pictures.ipynb #79d4b9be
 def stamp(path: Path) -> tuple[str, int, int, int, int]:
     "What tells that a file has changed. A missing file is reported if it is used."
     try:
@@ -107,11 +107,12 @@ def stamp(path: Path) -> tuple[str, int, int, int, int]:
         return str(path), -1, -1, -1, -1
     return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
-
+# %% ../../nbs/api/data/pictures.ipynb #047e8998
 def is_hidden(name: str) -> bool:
+    "Whether a file or folder is passed over."
     return name.startswith(".") or name == "__MACOSX"
 
-
+# %% ../../nbs/api/data/pictures.ipynb #62ee84fc
 def files_under(folder: Path) -> list[Path]:
     "Every file below `folder` that is not hidden, in a fixed order."
     found = []
@@ -120,27 +121,28 @@ def files_under(folder: Path) -> list[Path]:
         found += [Path(parent, name) for name in files if not is_hidden(name)]
     return sorted(found, key=lambda path: path.parts)
 
-
+# %% ../../nbs/api/data/pictures.ipynb #f34bf1b7
 def is_picture(path: Path) -> bool:
     "Whether a file has a picture's extension, or is DICOM."
     return path.suffix.lower() in EXTENSIONS or is_dicom(path)
 
-
+# %% ../../nbs/api/data/pictures.ipynb #fd06af29
 def pictures_under(folder: Path) -> list[Path]:
     "The pictures among `files_under`."
     return list(filter(is_picture, files_under(folder)))
 
-
+# %% ../../nbs/api/data/pictures.ipynb #a35ebfea
 def printable(name: object) -> str:
     "A name from the file system, with escapes for bytes that are not UTF-8."
     return os.fsencode(str(name)).decode(errors="backslashreplace")
 
-
+# %% ../../nbs/api/data/pictures.ipynb #a424c20d
 def file_pictures(paths: Sequence[Path]) -> Pictures:
+    "Pictures that are files."
     key = digest([stamp(path) for path in paths])
     return Pictures([printable(path) for path in paths], lambda row: open_picture(paths[row]), key, paths=paths)
 
-# %% ../../nbs/api/data/pictures.ipynb #af98d8b9
+# %% ../../nbs/api/data/pictures.ipynb #ffa59c78
 def to_picture(value: Any) -> Image.Image:
     "One image, given as a PIL image, an array or a tensor."
     if isinstance(value, Image.Image):
@@ -160,7 +162,7 @@ def to_picture(value: Any) -> Image.Image:
         raise InputError(f"{span}; give whole numbers from 0 to 255 or floats from 0 to 1, not normalized")
     return Image.fromarray((array * (255 / top)).round().astype(np.uint8))
 
-
+# %% ../../nbs/api/data/pictures.ipynb #bec155cd
 def array_pictures(images: Any, name: str = "image", key: str | None = None) -> Pictures:
     "Anything indexable whose items are images."
     shape = None
@@ -171,8 +173,9 @@ def array_pictures(images: Any, name: str = "image", key: str | None = None) -> 
             raise InputError(f"Cannot use {name} 0: {error}.") from None
     return Pictures([f"{name} {row}" for row in range(len(images))], lambda row: to_picture(images[row]), key, shape)
 
-# %% ../../nbs/api/data/pictures.ipynb #2eff144a
+# %% ../../nbs/api/data/pictures.ipynb #47f71d09
 def join_pictures(parts: Sequence[Pictures]) -> Pictures:
+    "The pictures of all `parts`, one after another."
     starts = np.cumsum([0] + [len(part.names) for part in parts])
 
     def open_row(row: int) -> Image.Image:
@@ -189,17 +192,17 @@ def join_pictures(parts: Sequence[Pictures]) -> Pictures:
         paths if len(paths) == starts[-1] else None,
     )
 
-# %% ../../nbs/api/data/pictures.ipynb #dc5442d8
+# %% ../../nbs/api/data/pictures.ipynb #5c03a5e1
 def is_deep(picture: Image.Image) -> bool:
     "Whether a picture has more than 8 bits."
     return picture.mode.startswith(("I", "F")) or "deep" in picture.info
 
-
+# %% ../../nbs/api/data/pictures.ipynb #972d0e31
 def deep_values(picture: Image.Image) -> np.ndarray:
     "The values of a deep picture, grey or in colour."
     return picture.info["deep"] if "deep" in picture.info else np.asarray(picture)
 
-
+# %% ../../nbs/api/data/pictures.ipynb #9c216fde
 def survey(picture: Image.Image) -> np.ndarray:
     "Height and width as shown, and the brightest value of a deep picture (-1 for an 8-bit one)."
     width, height = picture.size
@@ -215,11 +218,12 @@ def survey(picture: Image.Image) -> np.ndarray:
         peak = float(values.max())
     return np.array([height, width, peak], np.float32)
 
-
+# %% ../../nbs/api/data/pictures.ipynb #210bb46b
 def white_level(peak: float) -> int:
+    "The value that counts as white."
     return next(level for level in (1, 255, 1023, 4095, 16383, 65535) if peak <= level)
 
-
+# %% ../../nbs/api/data/pictures.ipynb #95e90b05
 def to_rgb(picture: Image.Image, white: int = 65535) -> Image.Image:
     "The picture as a viewer shows it: upright, 8-bit RGB, with transparent parts white."
     picture = ImageOps.exif_transpose(picture)

@@ -24,10 +24,10 @@ from .pictures import file_pictures, is_hidden, pictures_under
 from .readers import Listing, join_listings, read_arrays, read_file_table
 
 # %% auto #0
-__all__ = ['SOURCES', 'WATERBIRDS', 'missing', 'find', 'read_cifar10', 'is_waterbird', 'read_cub', 'find_places',
-           'read_released_waterbirds', 'read_celeba']
+__all__ = ['SOURCES', 'WATERBIRDS', 'missing', 'find', 'read_cifar10', 'read_cub', 'find_places', 'read_released_waterbirds',
+           'read_celeba']
 
-# %% ../../nbs/api/data/published.ipynb #7dd5deda
+# %% ../../nbs/api/data/published.ipynb #6fde29f8
 SOURCES = {
     "cifar10": "cifar-10-python.tar.gz from https://www.cs.toronto.edu/~kriz/cifar.html (no licence stated), or the "
     "parquet files of https://huggingface.co/datasets/uoft-cs/cifar10",
@@ -42,10 +42,11 @@ SOURCES = {
 
 
 def missing(name: str, what: str, root: Path) -> InputError:
+    "The error for a part of the data set `name` that is not in `root`."
     remedy = f"Download {SOURCES[name]}. Unpack into that folder, or name another with {flag('root')}."
     return NotHere(f"Cannot find {what} in {root}. {remedy}")
 
-
+# %% ../../nbs/api/data/published.ipynb #e10f7d13
 def find(root: Path, names: Sequence[str], depth: int = 3) -> Path | None:
     "The first of `names` in `root` or a little below it. Archives often unpack into a doubled folder."
     level = [root] if root.is_dir() else []
@@ -57,6 +58,7 @@ def find(root: Path, names: Sequence[str], depth: int = 3) -> Path | None:
 
 # %% ../../nbs/api/data/published.ipynb #46785f4e
 def read_cifar10(root: Path, download: bool) -> Listing:
+    "CIFAR-10, from parquet files or from its authors' archive."
     if files := sorted(root.glob("*.parquet")) or sorted(root.glob("plain_text/*.parquet")):
         return read_parquet(files, Columns())
     from torchvision.datasets import CIFAR10
@@ -77,19 +79,19 @@ def read_cifar10(root: Path, download: bool) -> Listing:
     }
     return replace(join_listings(listings), classes=classes)
 
-# %% ../../nbs/api/data/published.ipynb #ed4f1ed1
+# %% ../../nbs/api/data/published.ipynb #b498d3b8
 WATERBIRDS = (
     "albatross auklet cormorant frigatebird fulmar gull jaeger kittiwake pelican puffin tern gadwall grebe mallard "
     "merganser guillemot pacific_loon"
 )
 
 
-def is_waterbird(name: str, species: str = "corrected") -> bool:
+def _is_waterbird(name: str, species: str = "corrected") -> bool:
     if choose(species, ["corrected", "original"], "species list") == "original":
         return any(kind in name.lower() for kind in WATERBIRDS.split())
     return name.lower().endswith(tuple(WATERBIRDS.split()))
 
-# %% ../../nbs/api/data/published.ipynb #2a94eaed
+# %% ../../nbs/api/data/published.ipynb #913c5b21
 def _spaced(path: Path, **options: Any) -> pd.DataFrame:
     "A list with spaces or commas between its columns, indexed by the first."
     try:
@@ -100,20 +102,21 @@ def _spaced(path: Path, **options: Any) -> pd.DataFrame:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}. Download it again.") from None
 
-
+# %% ../../nbs/api/data/published.ipynb #af9a80a9
 def _unlisted(others: pd.Index, listed: pd.Index, path: Path) -> list[str]:
     count = len(others.difference(listed))
     return (
         [f"Skipped {count:,} pictures that the other lists have and {path.name} lacks. Is it cut off?"] if count else []
     )
 
-
+# %% ../../nbs/api/data/published.ipynb #95b7de44
 def read_cub(root: Path, species: str = "corrected") -> Listing:
+    "CUB's birds, labelled as land or water birds."
     if not (index := find(root, ["images.txt"])):
         raise missing("waterbirds", "CUB's images.txt", root)
     lists = ("images", "image_class_labels", "train_test_split", "classes")
     files, labels, training, names = (_spaced(index.with_name(f"{name}.txt"), header=None)[1] for name in lists)
-    water = names.map(lambda name: "waterbird" if is_waterbird(name, species) else "landbird")
+    water = names.map(lambda name: "waterbird" if _is_waterbird(name, species) else "landbird")
     table = pd.DataFrame({"label": labels.map(water), "split": training.map({"1": "train", "0": "test"})})
     folder, notes = index.with_name("images"), _unlisted(table.index, files.index, index)
     pictures = file_pictures([folder / name for name in files])
@@ -121,7 +124,7 @@ def read_cub(root: Path, species: str = "corrected") -> Listing:
         table.reindex(files.index).reset_index(drop=True), pictures, ["landbird", "waterbird"], folder, notes=notes
     )
 
-
+# %% ../../nbs/api/data/published.ipynb #97f100a9
 def find_places(root: Path) -> list[list[Path]]:
     "The land and the water backgrounds."
     sides = (("b/bamboo_forest", "f/forest/broadleaf"), ("o/ocean", "l/lake/natural"))
@@ -135,7 +138,7 @@ def find_places(root: Path) -> list[list[Path]]:
 
     return [[path for kind in side for path in pictures(kind)] for side in sides]
 
-
+# %% ../../nbs/api/data/published.ipynb #927a76f5
 def read_released_waterbirds(metadata: Path) -> Listing:
     "The composed pictures of the original release. They have no masks, so they pair by sampling."
     listing = read_file_table(metadata, Columns("y", "place", file="img_filename"))
@@ -144,6 +147,7 @@ def read_released_waterbirds(metadata: Path) -> Listing:
 
 # %% ../../nbs/api/data/published.ipynb #304af7b7
 def read_celeba(root: Path, label: str = "Blond_Hair", attribute: str = "Male") -> Listing:
+    "CelebA's aligned faces."
     lists = [find(root, [f"{name}.txt", f"{name}.csv"]) for name in ("list_attr_celeba", "list_eval_partition")]
     if lists[0] is None or lists[1] is None:
         raise missing("celeba", "list_attr_celeba and list_eval_partition", root)

@@ -21,12 +21,31 @@ from .readers import Listing
 # %% auto #0
 __all__ = ['in_order', 'check_listing', 'stratified_order', 'with_splits', 'with_validation', 'for_scoring', 'check_copies']
 
-# %% ../../nbs/api/data/splitting.ipynb #b6b04d9e
+# %% ../../nbs/api/data/splitting.ipynb #e9cad79c
 def in_order(names: Iterable[str]) -> list[str]:
     "Distinct names, with numbers in numeric order."
     return sorted(set(names), key=lambda name: (not name.isdecimal(), int(name) if name.isdecimal() else 0, name))
 
+# %% ../../nbs/api/data/splitting.ipynb #06c65ee7
+def _check_spellings(column: pd.Series, role: str) -> None:
+    spellings = defaultdict(list)
+    for value in in_order(column):
+        folded = " ".join(unicodedata.normalize("NFC", value).casefold().split())
+        spellings[str(int(value)) if value.isdecimal() else folded].append(value)
+    if mixed := [" and ".join(values) for values in spellings.values() if len(values) > 1]:
+        raise InputError(
+            f"These {role}s differ only in letter case, spaces, leading zeros or how an accent is stored: "
+            f"{some(mixed)}. Spell each one way."
+        )
 
+# %% ../../nbs/api/data/splitting.ipynb #e279ab22
+def _check_once(files: pd.DataFrame) -> None:
+    if "split" in files and (both := files.groupby("file")["split"].nunique().loc[lambda n: n > 1]).size:
+        raise InputError(f"These files are in both training and held-out data: {some(both.index)}. Keep each in one.")
+    if twice := files["file"][files["file"].duplicated()].tolist():
+        raise InputError(f"These files are listed twice: {some(twice)}. Keep one row for each.")
+
+# %% ../../nbs/api/data/splitting.ipynb #55826568
 def check_listing(listing: Listing) -> None:
     "Refuse empty cells, names that only look alike, and files that are listed twice."
     table, names = listing.table, listing.pictures.names
@@ -35,36 +54,20 @@ def check_listing(listing: Listing) -> None:
             remedy = f"Fill it in, or leave them out with {flag('where', 'COLUMN!=')}"
             negative = f", or count them as negative with {flag('positive', '1')}" if role == "label" else ""
             raise InputError(f"These pictures have an empty {role}: {some(empty)}. {remedy}{negative}.")
-        spellings = defaultdict(list)
-        for value in in_order(table[role]):
-            spellings[
-                str(int(value))
-                if value.isdecimal()
-                else " ".join(unicodedata.normalize("NFC", value).casefold().split())
-            ].append(value)
-        if mixed := [" and ".join(values) for values in spellings.values() if len(values) > 1]:
-            raise InputError(
-                f"These {role}s differ only in letter case, spaces, leading zeros or how an accent is stored: "
-                f"{some(mixed)}. Spell each one way."
-            )
+        _check_spellings(table[role], role)
     if listing.pictures.paths:
-        files = table.assign(file=[names[row] for row in table.index])
-        if "split" in table and (both := files.groupby("file")["split"].nunique().loc[lambda n: n > 1]).size:
-            raise InputError(
-                f"These files are in both training and held-out data: {some(both.index)}. Keep each in one."
-            )
-        if twice := files["file"][files["file"].duplicated()].tolist():
-            raise InputError(f"These files are listed twice: {some(twice)}. Keep one row for each.")
+        _check_once(table.assign(file=[names[row] for row in table.index]))
 
-# %% ../../nbs/api/data/splitting.ipynb #265d400d
+# %% ../../nbs/api/data/splitting.ipynb #0bfc11f5
 def stratified_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    "A random order of the rows, with the strata evenly mixed."
     position = np.empty(len(strata))
     for stratum in np.unique(strata):
         rows = np.flatnonzero(strata == stratum)
         position[rng.permutation(rows)] = (np.arange(len(rows)) + 0.5) / len(rows)
     return np.lexsort((rng.random(len(strata)), position))
 
-# %% ../../nbs/api/data/splitting.ipynb #b2bcb24c
+# %% ../../nbs/api/data/splitting.ipynb #e64ebc3d
 def _held_out(table: pd.DataFrame, seed: int) -> np.ndarray:
     "Which rows make a fifth of the table."
     strata = table.groupby([role for role in ("label", "attribute") if role in table]).ngroup().to_numpy()
@@ -85,7 +88,7 @@ def _held_out(table: pd.DataFrame, seed: int) -> np.ndarray:
     held[rows] = True
     return held
 
-
+# %% ../../nbs/api/data/splitting.ipynb #4e1b96f7
 def with_splits(table: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFrame:
     "The table with a training and a test split, both holding every class."
     if table["label"].nunique() < 2:

@@ -51,7 +51,7 @@ def table_kind(path: Path) -> str:
     "The suffix of a file, apart from `.gz`."
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
-# %% ../../nbs/api/data/tables.ipynb #74d3359b
+# %% ../../nbs/api/data/tables.ipynb #210221bd
 def _text(value: Any) -> str:
     if isinstance(value, list | np.ndarray):
         return "|".join(map(_text, value))
@@ -59,33 +59,33 @@ def _text(value: Any) -> str:
         return ""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
 
-
+# %% ../../nbs/api/data/tables.ipynb #be34d194
 def as_text(column: pd.Series) -> pd.Series:
     "A column's values as text."
     return column.astype(object).map(_text)
 
-# %% ../../nbs/api/data/tables.ipynb #982945d5
+# %% ../../nbs/api/data/tables.ipynb #57e850dc
 def plain_numbers(column: pd.Series) -> pd.Series:
     "The column with 1 for `1.0`."
     return column.astype(str).str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
 
-
+# %% ../../nbs/api/data/tables.ipynb #dd978693
 def _with_gaps(column: pd.Series) -> pd.Series:
     column = column.mask(column.str.casefold().isin(["nan", "<na>", "#n/a"]), "")
     others = pd.Series(sorted(set(column) - {"NA", ""}), dtype=object)
     numbers = len(others) > 1 and pd.to_numeric(others, errors="coerce").notna().all()
     return column.mask(column == "NA", "") if numbers else column
 
-
+# %% ../../nbs/api/data/tables.ipynb #40ff0f0f
 def values_of(column: pd.Series) -> pd.Series:
     "A column as text, with an empty cell for `nan`, and for `NA` among numbers."
     return _with_gaps(as_text(column).astype(str))
 
-# %% ../../nbs/api/data/tables.ipynb #1441cf08
+# %% ../../nbs/api/data/tables.ipynb #246fb939
 def _open(path: Path, mode: str, encoding: str = "utf-8") -> Any:
     return (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, encoding=encoding, newline="")
 
-
+# %% ../../nbs/api/data/tables.ipynb #1441cf08
 def _lines(path: Path) -> list[str]:
     with _open(path, "rt", "utf-8-sig") as file:
         lines = file.readlines()

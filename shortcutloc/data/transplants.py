@@ -125,9 +125,11 @@ def _checked_box(**shares: Any) -> Box:
         raise InputError(f"The {box} reaches past the picture. Keep left + width and top + height at 1 or less.")
     return box
 
-# %% ../../nbs/api/data/transplants.ipynb #a80cb91e
+# %% ../../nbs/api/data/transplants.ipynb #3588fa6a
 @SKEWS.register("region")
 class Region(Transplant):
+    "The donor's pixels within a box."
+
     fragile, part = True, _checked_box
 
     def __init__(
@@ -135,14 +137,18 @@ class Region(Transplant):
     ) -> None:
         super().__init__(setting, left=left, top=top, width=width, height=height)
 
-# %% ../../nbs/api/data/transplants.ipynb #d0457c86
+# %% ../../nbs/api/data/transplants.ipynb #658a1b0d
 @SKEWS.register("palette")
 class Palette(Transplant):
+    "The donor's colours."
+
     part = lambda: move_palette  # noqa: E731
 
-
+# %% ../../nbs/api/data/transplants.ipynb #ec52f52a
 @SKEWS.register("grain")
 class Grain(Transplant):
+    "The donor's noise."
+
     part = lambda: move_grain  # noqa: E731
 
 # %% ../../nbs/api/data/transplants.ipynb #e220ea89

@@ -66,11 +66,11 @@ def small_cnn(num_classes: int, widths: Sequence[int] = (8, 16, 32, 32, 64)) -> 
         blocks.append(nn.Sequential(conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True), *pool))
     return blocks.append(nn.Linear(widths[-1], num_classes))
 
-# %% ../../nbs/api/networks/architectures.ipynb #9c25b1f4
+# %% ../../nbs/api/networks/architectures.ipynb #20cbaa7c
 def _not_pretrained() -> InputError:
     return InputError(f"Only the paper's networks and timm's are pretrained. Give your own with {flag('weights')}.")
 
-
+# %% ../../nbs/api/networks/architectures.ipynb #15e8228d
 @_network(
     "small-cnn",
     plain="""
@@ -281,14 +281,14 @@ def load_model(
         say(note)
     return blocks
 
-# %% ../../nbs/api/networks/architectures.ipynb #6bf62e56
+# %% ../../nbs/api/networks/architectures.ipynb #8bb5320a
 def _sketch(values: Tensor) -> list[float]:
     flat = values.detach().flatten().double()
     size = flat.norm().item()
     along = (flat @ torch.arange(len(flat), dtype=torch.float64).mul(0.7).sin()).item() / size if size > 1e-9 else 0
     return [round(value, 5) + 0.0 for value in (along, math.log1p(size))]
 
-
+# %% ../../nbs/api/networks/architectures.ipynb #c19ca0a8
 def fingerprint(blocks: nn.Sequential, shape: Sequence[int]) -> str:
     "A hash of what the network is, and of what it does to random inputs of `shape`."
     parts: list[Any] = [re.sub(r"0x[0-9a-f]+", "", repr(blocks)), [p.requires_grad for p in blocks.parameters()]]

@@ -73,13 +73,13 @@ def _operation(name: str) -> Any:
         raise InputError(f"{name} is not one of this PyTorch's tensor operations.")
     return found
 
-# %% ../../nbs/api/networks/recording.ipynb #032d44df
+# %% ../../nbs/api/networks/recording.ipynb #c0e0c3f0
 def _read(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if isinstance(value, dict):
         return tensors[value["tensor"]] if "tensor" in value else _constant(value["torch"])
     return [_read(item, tensors) for item in value] if isinstance(value, list) else value
 
-
+# %% ../../nbs/api/networks/recording.ipynb #0d4a5fde
 def _constant(name: str) -> Any:
     if not isinstance(found := vars(torch).get(name), _NAMED):
         raise InputError(f"torch.{name} is not a type or a layout.")

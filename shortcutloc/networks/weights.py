@@ -65,7 +65,7 @@ def read_weights(path: str | Path) -> dict[str, Tensor]:
         raise InputError(f"{path} has values that are not numbers in {some(broken, 4)}. Give an earlier checkpoint.")
     return state
 
-# %% ../../nbs/api/networks/weights.ipynb #4a473048
+# %% ../../nbs/api/networks/weights.ipynb #a793628b
 def _best_reading(blocks: nn.Sequential, given: Collection[str]) -> tuple[str, dict[str, str]]:
     "The file's prefix, and the blocks' key for each name behind it."
     readings = []
@@ -74,7 +74,7 @@ def _best_reading(blocks: nn.Sequential, given: Collection[str]) -> tuple[str, d
         readings += [((count, -len(prefix)), prefix, keys) for prefix, count in (prefixes or {"": 0}).items()]
     return max(readings, key=lambda reading: reading[0])[1:]
 
-
+# %% ../../nbs/api/networks/weights.ipynb #917d6982
 def _part_starts(key: str) -> list[int]:
     return [0, *(dot.end() for dot in re.finditer(r"\.", key))]
 
