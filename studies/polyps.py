@@ -1,0 +1,78 @@
+"""The data and the table of polyps.toml.
+
+    python studies/polyps.py crops KVASIR_SEG studies/polyps
+    shortcutloc study studies/polyps.toml
+    python studies/polyps.py table studies/polyps.toml nbs/guides/measured/detection.csv
+
+KVASIR_SEG is the unpacked data set of *Kvasir-SEG: A Segmented Polyp Dataset*. Each of its frames has a polyp, so both
+kinds of picture are square crops: one that holds over 80% of the mask, and one that holds none of it.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from scipy import ndimage
+
+import shortcutloc as sl
+
+FRAME, SIDES, SIZE, TRIES = 352, (130, 200), 96, 200
+
+
+def frames(folder):
+    "Each frame's split, picture and mask. A copy without a train/ folder gives every fifth frame to the test set."
+    has_splits = any(folder.rglob("train"))
+    for index, path in enumerate(sorted(folder.rglob("images/*.jpg"))):
+        trains = path.parts[-3] == "train" if has_splits else index % 5 > 0
+        picture = Image.open(path).convert("RGB").resize((FRAME, FRAME))
+        mask = Image.open(path.parent.with_name("masks") / path.name).convert("L").resize((FRAME, FRAME))
+        yield "train" if trains else "test", picture, np.asarray(mask) > 127
+
+
+def windows(mask, rng):
+    "The first random square that holds the polyp, and the first that holds none of it, if there are such."
+    found = {}
+    for side in rng.integers(SIDES[0], SIDES[1] + 1, TRIES):
+        left, top = rng.integers(FRAME - side + 1, size=2)
+        held = mask[top : top + side, left : left + side].sum() / mask.sum()
+        if held == 0 or held > 0.8:
+            found.setdefault("polyp" if held else "none", (left, top, side))
+    return found
+
+
+def yolo_lines(mask):
+    "A box for each piece of a square mask, but for slivers."
+    for down, across in ndimage.find_objects(ndimage.label(mask)[0]):
+        edges = np.array([[across.start, down.start], [across.stop, down.stop]]) / len(mask)
+        if np.ptp(edges, axis=0).min() > 0.05:
+            yield "0 " + " ".join(f"{value:.6f}" for value in [*edges.mean(0), *np.ptp(edges, axis=0)]) + "\n"
+
+
+def crops(folder, out):
+    "Write the crops as YOLO folders."
+    out.mkdir()
+    (out / "classes.txt").write_text("polyp\n")
+    for index, (split, picture, mask) in enumerate(frames(folder)):
+        for kind in ("images", "labels"):
+            (out / kind / split).mkdir(parents=True, exist_ok=True)
+        for kind, (left, top, side) in windows(mask, np.random.default_rng(index)).items():
+            crop = picture.resize((SIZE, SIZE), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
+            crop.save(out / "images" / split / f"{index}-{kind}.png")
+            lines = yolo_lines(mask[top : top + side, left : left + side])
+            (out / "labels" / split / f"{index}-{kind}.txt").write_text("".join(lines))
+
+
+def table(study, out):
+    "Write the means over seeds of each frequency and method."
+    store = study.parent / "polyps-runs"
+    runs = sl.runs(store=store).drop_duplicates("frequency")
+    rankings = {row.frequency: sl.load_result(row.run_id, store).ranking for row in runs.itertuples()}
+    rows = pd.concat(rankings, names=["frequency"]).reset_index(0)
+    kept = rows.filter(regex="^(frequency|method|seeds|gap_closed|(score|difference)(_low|_high)?)$|^(cl|sk|co).*_m?ap")
+    kept.round(4).to_csv(out, index=False)
+
+
+if __name__ == "__main__":
+    {"crops": crops, "table": table}[sys.argv[1]](*map(Path, sys.argv[2:]))
