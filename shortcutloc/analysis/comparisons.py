@@ -32,7 +32,8 @@ def score_title(table: pd.DataFrame, by: str) -> str:
     "The score in words, for a table of runs or a ranking."
     if by == "worst_group_accuracy":
         return "The worst group's accuracy"
-    return "The AUC" if "test_auc" in table else "The lowest AUC of the test sets"
+    rate = by.removeprefix("lowest_")
+    return f"The {rate.upper()}" if f"test_{rate}" in table else f"The lowest {rate.upper()} of the test sets"
 
 # %% ../../nbs/api/analysis/comparisons.ipynb #c60e6e47
 def _validation(runs: pd.DataFrame, by: str) -> pd.Series:
@@ -85,11 +86,12 @@ def _intervals(runs: pd.DataFrame, by: str, redrawn: Redrawn) -> pd.DataFrame:
     return pd.DataFrame(found).T
 
 # %% ../../nbs/api/analysis/comparisons.ipynb #3debef13
-def _gap_closed(table: pd.DataFrame, runs: pd.DataFrame) -> Any:
-    floor, ceiling = table.loc["erm", "lowest_auc"], table.loc[CEILING, "clean_auc"]
-    errors = table.loc["erm", "score_se"], runs.loc[runs["method"] == CEILING, "clean_auc"].sem()
+def _gap_closed(table: pd.DataFrame, runs: pd.DataFrame, by: str) -> Any:
+    clean = by.replace("lowest", "clean")
+    floor, ceiling = table.loc["erm", by], table.loc[CEILING, clean]
+    errors = table.loc["erm", "score_se"], runs.loc[runs["method"] == CEILING, clean].sem()
     wide = ceiling - floor > max(0.02, 2 * np.nan_to_num(np.hypot(*errors)))
-    return (table["lowest_auc"] - floor) / (ceiling - floor) if wide else math.nan
+    return (table[by] - floor) / (ceiling - floor) if wide else math.nan
 
 # %% ../../nbs/api/analysis/comparisons.ipynb #3446f87d
 def _idle_note(reasons: pd.Series) -> str:
@@ -105,7 +107,7 @@ def rank_methods(runs: pd.DataFrame, by: str, redrawn: Redrawn) -> pd.DataFrame:
     table = grouped.mean(skipna=False).assign(seeds=grouped.size(), score_se=grouped[by].sem())
     table.insert(0, "score", table[by])
     if {"erm", CEILING} <= set(table.index):
-        table["gap_closed"] = _gap_closed(table, runs)
+        table["gap_closed"] = _gap_closed(table, runs, by)
     table = table.join(_intervals(runs, by, redrawn).drop(columns="score"))
     table["validation"] = _validation(runs, by)
     table["chosen"] = table.index == _best(table["validation"])
@@ -124,8 +126,13 @@ def method_table(ranked: pd.DataFrame) -> pd.DataFrame:
     for test in [test for test in TEST_SETS if f"{test}_auc" in ranked]:
         pairs = zip(ranked[f"{test}_auc"], ranked[f"{test}_accuracy"])
         shown[f"{test.capitalize()} AUC/acc."] = [f"{auc:.2f}/{accuracy:.0%}" for auc, accuracy in pairs]
+    for test in [test for test in TEST_SETS if f"{test}_ap50" in ranked]:
+        pairs = zip(ranked[f"{test}_ap50"], ranked[f"{test}_map"])
+        shown[f"{test.capitalize()} AP50/mAP"] = [f"{loose:.2f}/{strict:.2f}" for loose, strict in pairs]
     means = {"Worst group": "worst_group", "Mean": "mean", "Train-weighted": "train_weighted"}
-    shown |= {title: ranked[f"{name}_accuracy"].map(percent) for title, name in means.items()}
+    shown |= {
+        title: ranked[f"{name}_accuracy"].map(percent) for title, name in means.items() if f"{name}_accuracy" in ranked
+    }
     return pd.DataFrame(shown | ({"Note": ranked["idle"]} if (ranked["idle"] != "").any() else {}))
 
 # %% ../../nbs/api/analysis/comparisons.ipynb #328eff80

@@ -61,9 +61,9 @@ def is_found(skew: object) -> bool:
     return isinstance(skew, str) and skew.strip().casefold() == "found"
 
 # %% ../../nbs/api/audit/found.ipynb #6e7c2ca3
-def read_found(options: DataOptions, scoring: bool = False) -> Data:
+def read_found(options: DataOptions, scoring: bool = False, boxes: bool = False) -> Data:
     "The data that `options` describe, with twins of the strongest cue that can be moved."
-    plain = read_data(options.part(DataOptions, skew="none"))
+    plain = read_data(options.part(DataOptions, skew="none"), boxes=boxes)
     answer = _answer(plain)
     if not answer["skew"]:
         named = isinstance(options.data, str) and DATA_SETS.find(options.data)

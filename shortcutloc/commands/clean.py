@@ -75,7 +75,7 @@ def _doubts(findings: Mapping[str, Finding], labels: np.ndarray) -> Iterator[str
             continue
         if not found.strong.any():
             yield f"The {kind} correction is applied without evidence, and may cost accuracy."
-        elif not clearly_above(found.auc, found.threshold, labels):
+        elif not found.stamped and not clearly_above(found.auc, found.threshold, labels):
             close = f"With {len(labels):,} pictures, the {kind} evidence is within sampling error of its threshold"
             yield f"{close}. The correction may remove a real feature, and another seed may not apply it."
 

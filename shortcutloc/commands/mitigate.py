@@ -38,6 +38,7 @@ from ..runs.inputs import data_for
 from ..runs.kinds import Kind
 from ..runs.methods import MethodRun, ranking_score, redrawn_scores
 from ..runs.setup import Setup, title_of
+from ..runs.tasks import task_of
 from ..store.calls import Call
 from ..store.folders import Run
 
@@ -50,12 +51,12 @@ def _cost_table(ranked: pd.DataFrame) -> pd.DataFrame:
     table = pd.DataFrame({"Method": ranked["method"], **seconds, "Total": sum(seconds.values())}).round(1)
     return table.assign(**{"Peak memory (GB)": ranked["peak_gb"].round(2)})
 
-# %% ../../nbs/api/commands/mitigate.ipynb #f97de873
+# %% ../../nbs/api/commands/mitigate.ipynb #0a6f6191
 @dataclass(frozen=True, repr=False)
 class Mitigation(Result):
     "The result of `mitigate`."
 
-    _names = "runs.csv ranking.csv tuning.csv mitigation.png"
+    _names = "runs.csv ranking.csv tuning.csv mitigation.png detections.png"
     runs: pd.DataFrame  # a row for each method and seed, and for each value that tuning tried
     ranking: pd.DataFrame  # means over seeds, by test score
     settings: dict[str, Any]
@@ -63,6 +64,7 @@ class Mitigation(Result):
     tuning: pd.DataFrame  # the validation score of each value that tuning tried
     best: str | None  # the method with the highest validation score
     _lead: dict[str, str]
+    _figures: dict[str, Figure]  # those of the task
 
     def plot(self) -> Figure:
         return plot_methods(self.runs, self.ranking, self.settings["score"])
@@ -72,6 +74,7 @@ class Mitigation(Result):
         main = table.filter(["Method", "Score", "Gain over ERM", "Validation", "Note"])
         sections = [Section("Scores", table=main), Section("", figure=self.plot())]
         sections += [Section("By test set and by group", table=table.drop(columns=main.columns[1:]))]
+        sections += [Section("", figure=figure) for figure in self._figures.values()]
         sections += [Section("Tuning", table=self.tuning.round(3))] if len(self.tuning) else []
         sections += [Section("Seconds by phase", table=_cost_table(self.ranking))]
         notes = self.runs.loc[self.runs["notes"] != "", ["method", "seed", "notes"]]
@@ -79,12 +82,9 @@ class Mitigation(Result):
         return Page(title_of(self.settings), self._lead, self.warnings, [*sections, settings_section(self.settings)])
 
     def _files(self) -> dict[str, Any]:
-        files = {"runs.csv": self.runs, "ranking.csv": self.ranking, "mitigation.png": self.plot()}
-        return (
-            files
-            | {"ranking.tex": method_table(self.ranking)}
-            | ({"tuning.csv": self.tuning} if len(self.tuning) else {})
-        )
+        files: dict[str, Any] = {"runs.csv": self.runs, "ranking.csv": self.ranking, "mitigation.png": self.plot()}
+        files |= {"ranking.tex": method_table(self.ranking)} | self._figures
+        return files | ({"tuning.csv": self.tuning} if len(self.tuning) else {})
 
 # %% ../../nbs/api/commands/mitigate.ipynb #a10c01ed
 _SMALL = 0.02
@@ -154,12 +154,12 @@ def _about_score(ranking: pd.DataFrame, by: str) -> str:
         "paired by seed and picture, and not corrected for the number of methods."
     )
 
-# %% ../../nbs/api/commands/mitigate.ipynb #0497bc6e
-def _cautions(runs: pd.DataFrame) -> list[str]:
+# %% ../../nbs/api/commands/mitigate.ipynb #bc2bb148
+def _cautions(runs: pd.DataFrame, by: str) -> list[str]:
     texts = []
-    if single := runs.loc[runs["one_class"] > 0, "method"].unique().tolist():
+    if single := runs.loc[runs.filter(["one_class"]).any(axis=1), "method"].unique().tolist():
         texts.append(f"These predict one class only on a test set, in at least one seed: {some(single, 20)}.")
-    if lost := runs.loc[runs["lowest_auc"].isna(), "method"].unique().tolist():
+    if lost := runs.loc[runs[by].isna(), "method"].unique().tolist():
         texts.append(f"The loss of these became NaN, so they have no score: {some(lost, 20)}.")
     return texts
 
@@ -176,20 +176,20 @@ def _choice_cautions(ranking: pd.DataFrame, by: str) -> list[str]:
         texts.append(f"The smallest validation group has {least:.0f} pictures, so the choice is partly luck.")
     return texts
 
-# %% ../../nbs/api/commands/mitigate.ipynb #25a80832
-def _with_idle(runs: pd.DataFrame, folders: Sequence[Run]) -> pd.DataFrame:
+# %% ../../nbs/api/commands/mitigate.ipynb #6c5674ed
+def _with_idle(runs: pd.DataFrame, folders: Sequence[Run], by: str) -> pd.DataFrame:
     stored = (run.predictions(NetworkId()) for run in folders)
     outputs = [digest(*(each[name] for name in TEST_SETS if name in each)) for each in stored]
     like_erm = pd.Series(outputs).isin([each for each, name in zip(outputs, runs["method"]) if name == "erm"])
-    silent = like_erm & (runs["idle"] == "") & ~runs["method"].isin(["erm", CEILING]) & runs["lowest_auc"].notna()
+    silent = like_erm & (runs["idle"] == "") & ~runs["method"].isin(["erm", CEILING]) & runs[by].notna()
     return runs.assign(idle=runs["idle"].mask(silent, "It changed nothing: its outputs are ERM's."))
 
-# %% ../../nbs/api/commands/mitigate.ipynb #4c77dc2e
+# %% ../../nbs/api/commands/mitigate.ipynb #60335097
 def mitigation_of(call: Call) -> Mitigation:
     "The result of finished runs."
     runs, by, record = MethodRun.table(call.done), ranking_score(call.runs[0]), call.runs[0].record
     folders = runs["run_id"].map({each.id(NetworkId()): each.run for each in call.done})
-    runs = _with_idle(runs, folders.tolist())
+    runs = _with_idle(runs, folders.tolist(), by)
     tuning = tuning_table(runs, by)
     kept = runs[~runs["method"].isin(tuning.loc[~tuning["chosen"], "candidate"])]
     redrawn, shortfalls = redrawn_scores(folders[kept.index].tolist(), by)
@@ -198,9 +198,11 @@ def mitigation_of(call: Call) -> Mitigation:
     lead = {"Best": _about_best(ranking, best) if best else _about_no_best(runs), "Score": _about_score(ranking, by)}
     lead |= {"Selection": _about_selection(runs, by, record.settings["skew"] != "none")} if best else {}
     lead |= {"Tuning": _about_tuning(ranking, tuning)}
-    warned = [*_cautions(kept), *shortfalls, *(_choice_cautions(ranking, by) if best else []), *call.warnings]
+    warned = [*_cautions(kept, by), *shortfalls, *(_choice_cautions(ranking, by) if best else []), *call.warnings]
     settings = record.common("seed", *MethodRun.varying) | {"score": by}
-    return Mitigation(runs, ranking, settings, warned, tuning, best, lead)
+    first_seeds = {row.method: folders[row.Index] for row in kept.drop_duplicates("method").itertuples()}
+    figures = task_of(call.runs[0]).figures(first_seeds)
+    return Mitigation(runs, ranking, settings, warned, tuning, best, lead, figures)
 
 # %% ../../nbs/api/commands/mitigate.ipynb #733b941d
 def _unseen_groups(data: Data, plan: Sequence[Kind]) -> list[str]:
@@ -218,7 +220,7 @@ def _with_validation(options: MitigateOptions) -> MitigateOptions:
     data = data if data.val else data_for(data.options.part(DataOptions, hold_out=True))
     return options.part(MitigateOptions, data=data)
 
-# %% ../../nbs/api/commands/mitigate.ipynb #0c103d3f
+# %% ../../nbs/api/commands/mitigate.ipynb #ec784dc3
 def _export_advice(result: Mitigation, call: Call, options: MitigateOptions) -> dict[str, Advice]:
     if result.best is None:
         return {}
@@ -228,19 +230,21 @@ def _export_advice(result: Mitigation, call: Call, options: MitigateOptions) -> 
     if not (run.network(NetworkId()) / "weights.safetensors").exists():
         return {}
     more = {"store": without_password(str(options.store))} if options.store else {}
-    if caller() is Caller.SHELL:
+    named = "".join(f", {name}={value!r}" for name, value in more.items())
+    if not task_of(run).exports:
+        command = f"sl.load_network({row['run_id']!r}{named})"
+    elif caller() is Caller.SHELL:
         command = shell_command("export", row["run_id"], out="model", **more)
     else:
-        named = "".join(f", {name}={value!r}" for name, value in more.items())
         command = f"sl.export({row['run_id']!r}, 'model'{named})"
     return {"Next": Advice(f"To use the network of {result.best}, seed {row['seed']}:", command)}
 
-# %% ../../nbs/api/commands/mitigate.ipynb #bdcfe549
+# %% ../../nbs/api/commands/mitigate.ipynb #5fcef62c
 @takes(MitigateOptions)
 def mitigate(options: MitigateOptions) -> Mitigation:
     "Train each method over seeds, compare it with ERM, and choose the best on validation data."
     options = _with_validation(options) if options.tune else options
-    setup = Setup(options, MethodRun.as_found)
+    setup = Setup(options, MethodRun.as_found, boxes=True)
     plan = MethodRun.plan(setup, options)
     say(repr(setup))
     call = carry_out_all(plan, _unseen_groups(setup.data, plan))

@@ -21,6 +21,7 @@ from PIL import Image
 
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, some
+from .boxes import box_arrays, refuse_boxes
 from .cache import Source
 from .catalogue import Found, find_data, full_path
 from .geometry import View
@@ -115,11 +116,13 @@ def _free(plan: pd.DataFrame, table: pd.DataFrame, shortcut_free: str | None) ->
 
 # %% ../../nbs/api/data/loading.ipynb #80b6d404
 def _pairs(
-    plan: pd.DataFrame, table: pd.DataFrame, source: Source, view: View, paint: Painter | None, free: str | None
+    plan: pd.DataFrame, listing: Listing, source: Source, view: View, paint: Painter | None, free: str | None
 ) -> Pairs:
+    table, boxes = listing.table, box_arrays(listing)
+
     def images(version: str) -> Images:
         columns = (plan[name].to_numpy(np.int64, copy=True) for name in (version, "label", f"{version}_cue"))
-        return Images(source, view, next(columns), next(columns), next(columns), paint)
+        return Images(source, view, next(columns), next(columns), next(columns), paint, boxes)
 
     units = pd.factorize(table["group"].loc[plan["clean"]] if "group" in table else plan["clean"])[0]
     counter = images("counter") if "counter" in plan else None
@@ -132,14 +135,14 @@ def _painted(images: Images, chunk: int = 64) -> str:
     return digest([digest(part.pixels().numpy()) for part in images.chunks(chunk)])
 
 # %% ../../nbs/api/data/loading.ipynb #204c8e4f
-def _fingerprint(splits: Mapping[str, Pairs], skews: Sequence[Skew], seed: int) -> str:
+def _fingerprint(splits: Mapping[str, Pairs], skews: Sequence[Skew], seed: int, table: pd.DataFrame) -> str:
     parts: list[Any] = [[(skew.family or type(skew).__name__, skew.identity) for skew in skews], seed]
     for pairs in splits.values():
         parts += [pairs.flags, pairs.units, pairs.free, asdict(pairs.clean.view)]
         for images in filter(None, (pairs.clean, pairs.fully_skewed, pairs.counter)):
             parts += [images.rows, images.source.hashes[images.rows], images.labels, images.attributes]
             parts.append(_painted(images) if any(isinstance(skew, Custom) for skew in skews) else None)
-    return digest(*parts)
+    return digest(*parts, *table.get("boxes", []))
 
 # %% ../../nbs/api/data/loading.ipynb #44afc202
 def _settings(found: Found, skew: str, splits: Mapping[str, Pairs], options: DataOptions) -> dict[str, Any]:
@@ -190,10 +193,12 @@ def _decoded(found: Found, plans: Mapping[str, pd.DataFrame], setting: Setting) 
     return source
 
 # %% ../../nbs/api/data/loading.ipynb #15aff884
-def read_data(options: DataOptions, scoring: bool = False) -> Data:
+def read_data(options: DataOptions, scoring: bool = False, boxes: bool = True) -> Data:
     "The data that `options` describe. For `scoring` it has only a test set, from which no picture is held back."
     notes: list[str] = []
     found = find_data(options)
+    if not boxes:
+        refuse_boxes(found.listing)
     found = replace(found, listing=select(found.listing, options, notes, scoring))
     table, classes = found.listing.table, list(found.listing.classes or ())
     choices = _choices(found, options, scoring)
@@ -204,7 +209,9 @@ def read_data(options: DataOptions, scoring: bool = False) -> Data:
     source = _decoded(found, plans, setting)
 
     painters = {s: partial(paint_all, skews, view.size, s == "test") if skews else None for s in plans}
-    splits = {s: _pairs(plan, table, source, view, painters[s], options.shortcut_free) for s, plan in plans.items()}
+    splits = {
+        s: _pairs(plan, found.listing, source, view, painters[s], options.shortcut_free) for s, plan in plans.items()
+    }
     skew = "+".join(choice.name for choice in choices) or ("pairs" if "skewed" in table else "none")
     return Data(
         classes,
@@ -214,7 +221,7 @@ def read_data(options: DataOptions, scoring: bool = False) -> Data:
         splits["test"],
         _settings(found, skew, splits, options),
         [*notes, _association_note(table, "test" if scoring else "train", splits, skew)],
-        _fingerprint(splits, skews, options.data_seed),
+        _fingerprint(splits, skews, options.data_seed, table),
         found.listing,
         options,
         any(each.built_in_digits for each in skews),

@@ -43,6 +43,7 @@ class Images:
     labels: np.ndarray
     attributes: np.ndarray
     paint: Painter | None = None
+    boxes: np.ndarray | None = None  # for detection: those of each row of the source
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,7 +84,8 @@ class Images:
             pixels = np.memmap(file, np.uint8, "r", shape=(len(self), *changed.shape[1:]))
         old = self.source
         source = replace(old, pixels=pixels, aspects=old.aspects[self.rows], hashes=old.hashes[self.rows])
-        return replace(self, source=source, rows=np.arange(len(self)), paint=None)
+        boxes = None if self.boxes is None else self.boxes[self.rows]
+        return replace(self, source=source, rows=np.arange(len(self)), paint=None, boxes=boxes)
 
 # %% ../../nbs/api/data/pairs.ipynb #e5e70507
 @dataclass(frozen=True, eq=False)

@@ -32,8 +32,8 @@ from .pictures import file_pictures
 from .readers import Listing
 
 # %% auto #0
-__all__ = ['SKEWS', 'Setting', 'Skew', 'Colour', 'Watermark', 'Marker', 'Brightness', 'Background', 'Custom', 'SkewChoice',
-           'parse_skews', 'paint_all']
+__all__ = ['SKEWS', 'Setting', 'Skew', 'Colour', 'Watermark', 'Marker', 'Overlay', 'Brightness', 'Background', 'Custom',
+           'SkewChoice', 'parse_skews', 'paint_all']
 
 # %% ../../nbs/api/data/skews.ipynb #da3f6fd6
 @dataclass(frozen=True)
@@ -163,6 +163,23 @@ class Marker(Skew):
         near = near[::-1] if self.low else near
         corners = np.stack([near, near[:, ::-1], near[::-1], near[::-1, ::-1]])
         return pixels.masked_fill(to_device(corners[attributes], pixels.device)[:, None], 1)
+
+# %% ../../nbs/api/data/skews.ipynb #45914571
+@SKEWS.register("overlay")
+class Overlay(Skew):
+    "A teal square for the first attribute, and nothing for the second."
+
+    cues, fragile, sharp = 2, True, True
+
+    def __init__(self, setting: Setting, size: float = 1 / 4) -> None:
+        self.identity = self.size = number(size, "size", 1)
+
+    def paint(self, pixels: Tensor, attributes: np.ndarray, rows: np.ndarray, held_out: bool) -> Tensor:
+        height, width = (max(1, round(side * self.size)) for side in pixels.shape[2:])
+        covered = np.zeros((len(pixels), 1, *pixels.shape[2:]), bool)
+        covered[attributes == 0, :, -height:, :width] = True
+        teal = to_device(np.array([0, 0.6, 0.6], np.float32), pixels.device)[:, None, None]
+        return torch.where(to_device(covered, pixels.device), teal, pixels)
 
 # %% ../../nbs/api/data/skews.ipynb #7fff3eec
 @SKEWS.register("brightness")

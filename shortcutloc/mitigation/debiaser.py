@@ -18,6 +18,7 @@ from ..data.pairs import Images
 from .jobs import Job
 from .losses import even_weights
 from ..training.hardware import seeded
+from ..training.loop import Objective
 from ..training.recipes import Recipe
 
 # %% auto #0
@@ -84,7 +85,9 @@ def train_debiaser(job: Job, images: Images, features: Callable[[Tensor], Tensor
             job.device
         )
     recipe = asdict(Recipe(epochs=math.ceil(steps * 64 / max(64, len(images))), lr=1e-2))
-    job.train(nn.Sequential(debiaser), images, weights=even_weights(images.labels), phase="initial", **recipe)
+    job.train(
+        nn.Sequential(debiaser), images, Objective(), weights=even_weights(images.labels), phase="initial", **recipe
+    )
     return debiaser
 
 # %% ../../nbs/api/mitigation/debiaser.ipynb #bfff9bd9

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..data.pairs import Images
 
 # %% auto #0
-__all__ = ['probe_auc', 'chance_auc', 'clearly_above', 'hues', 'tinted']
+__all__ = ['probe_auc', 'chance_auc', 'clearly_above', 'stamps', 'hues', 'tinted']
 
 # %% ../../nbs/api/mitigation/evidence.ipynb #26870b27
 def _class_aucs(values: Tensor, labels: np.ndarray) -> Tensor:
@@ -57,6 +57,39 @@ def chance_auc(labels: np.ndarray) -> float:
 def clearly_above(auc: float, threshold: float, labels: np.ndarray) -> bool:
     "Whether a result of `probe_auc` passes `threshold` by two standard errors."
     return auc - 2 * _standard_error(auc, labels) >= threshold
+
+# %% ../../nbs/api/mitigation/evidence.ipynb #1f9d6a10
+def _levels(images: Images) -> np.ndarray:
+    side = min(64, images.view.size)
+    grids = (F.interpolate(chunk.framed(), side, mode="nearest-exact") for chunk in images.chunks(32))
+    return torch.cat([grid.mul(255).round().short() for grid in grids]).numpy()
+
+# %% ../../nbs/api/mitigation/evidence.ipynb #9b7bd217
+def _commonest(levels: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    "Among `levels` (N, 3, H, W) where `counted` (N, H, W), the mean colour (3, H, W) of the fullest of 16³ bins."
+    red, green, blue = (levels >> 4).swapaxes(0, 1)
+    bins = 256 * red + 16 * green + blue
+    fullest = bins == stats.mode(np.where(counted, bins, -1 - np.arange(len(bins))[:, None, None])).mode
+    return ((levels * fullest[:, None]).sum(0) / fullest.sum(0).clip(1)).round().astype(np.int16)
+
+# %% ../../nbs/api/mitigation/evidence.ipynb #1a42e061
+def _has_and_near(levels: np.ndarray, counted: np.ndarray, suspect: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    "Both are (N, H − 1, W − 1)."
+    off = np.where(counted, abs(levels - suspect).max(1), 255)
+    corners = [off[:, :-1, :-1], off[:, :-1, 1:], off[:, 1:, :-1], off[:, 1:, 1:]]
+    return np.maximum.reduce(corners) <= 6, np.minimum.reduce(corners) <= 24
+
+# %% ../../nbs/api/mitigation/evidence.ipynb #34fe6bb9
+def stamps(images: Images, side: int) -> Tensor:
+    "For each cell (`side`, `side`), the share of a class that has a stamp in it, or 0."
+    levels = _levels(images)
+    counted = abs(levels - np.median(levels, (2, 3), keepdims=True).astype(np.int16)).max(1) > 24
+    found = np.zeros(np.subtract(levels.shape[2:], 1), np.float32)
+    for own in (images.labels == label for label in np.flatnonzero(np.bincount(images.labels) >= 15)):
+        has, near = _has_and_near(levels, counted, _commonest(levels[own], counted[own]))
+        share, in_question = has[own].mean(0), near[own].mean(0) + has[~own].mean(0)
+        found = np.maximum(found, share * (share >= max(0.2, 15 / own.sum())) * (share >= 0.9 * in_question))
+    return F.adaptive_max_pool2d(F.max_pool2d(torch.from_numpy(found).float()[None], 2, 1, 1), side)[0]
 
 # %% ../../nbs/api/mitigation/evidence.ipynb #575c87a8
 def hues(pixels: Tensor, bands: int = 1) -> Tensor:

@@ -26,7 +26,7 @@ from ..training.loop import Curves, Learner, Objective, fit
 from ..training.recipes import Recipe
 
 # %% auto #0
-__all__ = ['PHASES', 'METHODS', 'tracking_layers', 'Job', 'Method']
+__all__ = ['PHASES', 'METHODS', 'tracking_layers', 'Job', 'Method', 'ERM']
 
 # %% ../../nbs/api/mitigation/jobs.ipynb #efca6348
 PHASES = ("initial", "cleaning", "final")
@@ -47,7 +47,7 @@ def _frozen(blocks: nn.Module) -> Iterator[None]:
         for weight in weights:
             weight.requires_grad_(True)
 
-# %% ../../nbs/api/mitigation/jobs.ipynb #978d223a
+# %% ../../nbs/api/mitigation/jobs.ipynb #5e1d5bbb
 @dataclass
 class Job:
     "One seed's training of one method."
@@ -64,6 +64,7 @@ class Job:
     checkpoint: Callable[[str], Path] | None = None
     watch: Callable[[Curves], None] | None = None
     title: str = "Training"
+    loss_on: Callable[[Images], Objective] = lambda images: Objective()  # the task's loss on a stream
     notes: list[str] = field(default_factory=list)
     idle: str = ""  # a method that could not act says why here
     # A method that fits on `held_out` gives here, for each part of its rows, a network that has not seen them.
@@ -81,7 +82,7 @@ class Job:
         self,
         network: nn.Sequential | None = None,  # Trained in place; by default a new one
         images: Images | None = None,
-        objective: Objective | None = None,
+        objective: Objective | None = None,  # By default the task's loss
         weights: np.ndarray | None = None,  # Draw images in this proportion
         groups: list[dict[str, Any]] | None = None,  # The optimizer's parameter groups
         phase: str = "final",  # Or `initial`
@@ -99,7 +100,9 @@ class Job:
         held = nn.ModuleList(block for i, block in enumerate(network) if only is not None and i not in only)
         with _frozen(held):
             if any(weight.requires_grad for weight in network.parameters()):
-                learner = Learner(network, recipe, len(batches), seed, self.precision, objective, groups)
+                learner = Learner(
+                    network, recipe, len(batches), seed, self.precision, objective or self.loss_on(stream), groups
+                )
                 nn.ModuleList(tracking_layers(held)).eval()
                 self._fit(learner, batches, name, phase)
         return network.eval()
@@ -122,16 +125,13 @@ class _Loss(Objective):
     def forward(self, network: nn.Module, batch: Batch) -> Tensor:
         return self.loss(network, batch)
 
-# %% ../../nbs/api/mitigation/jobs.ipynb #cbde37e9
-METHODS = Registry[Any]("method")
-
-
-@METHODS.register("erm")
+# %% ../../nbs/api/mitigation/jobs.ipynb #f15c36d4
 @dataclass
 class Method:
-    "A way to train. As it stands, this is ERM: plain cross-entropy."
+    "A way to train. As it stands, this is plain cross-entropy."
 
     needs_attributes: ClassVar[bool] = False
+    data_only: ClassVar[bool] = False  # whether it leaves the loss to the task, and so can train a detector too
     tune_over: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -150,3 +150,17 @@ class Method:
     def revision(self, job: Job) -> int:
         "A release that changes what a method computes raises this for the jobs concerned, so that they train again."
         return 0
+
+# %% ../../nbs/api/mitigation/jobs.ipynb #601d88fa
+METHODS = Registry[Any]("method")
+
+
+@METHODS.register("erm")
+@dataclass
+class ERM(Method):
+    "Empirical risk minimization: the task's own loss, on the data as it is."
+
+    data_only = True
+
+    def fit(self, job: Job) -> nn.Sequential:
+        return job.train()

@@ -77,12 +77,16 @@ def make_method(method: Any) -> Named:
     return Named((type(made).__name__ if is_code(name) else name) + shown, made, _identity(made), tuple(known))
 
 # %% ../../nbs/api/mitigation/methods.ipynb #6f8213f4
-def make_methods(methods: Any, attributes: bool) -> list[Named]:
+def make_methods(methods: Any, attributes: bool, data_only: bool = False) -> list[Named]:
     "From a list, or from names joined by commas."
     listed = re.split(r",(?![^()]*\))", methods) if isinstance(methods, str) else methods
     listed = listed if isinstance(listed, list | tuple) else [listed]
     allowed = [name for name, kind in METHODS.items() if attributes or not kind.needs_attributes]
+    allowed = [name for name in allowed if METHODS[name].data_only or not data_only]
     made = [make_method(each) for method in listed for each in (allowed if method == "all" else [method])]
+    if data_only and (unfit := [named.name for named in made if not named.method.data_only]):
+        found = f"These methods have a loss or a stage of their own, and train classifiers only: {some(unfit, 20)}"
+        raise InputError(f"{found}. With boxes, choose among those that change only the data: {some(allowed, 20)}.")
     if not attributes and (needy := [named.name for named in made if named.method.needs_attributes]):
         raise InputError(f"These methods need attributes: {some(needy)}. Give {flag('attribute')}, or leave them out.")
     return made

@@ -30,7 +30,7 @@ from shortcutloc.mitigation.debiaser import (
     top_k,
     train_debiaser,
 )
-from .evidence import probe_auc, tinted
+from .evidence import clearly_above, probe_auc, stamps, tinted
 from .jobs import METHODS, Job, Method
 from ..options.cleaning import CorrectionOptions
 
@@ -68,6 +68,7 @@ class Finding:
     strong: Tensor  # for each place that was tested, whether it carries evidence
     applied: bool
     colourless: bool = False  # whether the pictures have a tint, and were searched without their colour
+    stamped: float = 0  # the share of a class that has a stamp which the AUC does not show
 
 # %% ../../nbs/api/mitigation/silverlining.ipynb #55053d69
 def _picked(debiaser: Debiaser, images: Images, k: float, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -118,6 +119,7 @@ def describe(findings: Mapping[str, Finding]) -> str:
         done = "applied" if found.applied else "not applied"
         done = "the given mask is applied" if found.attention is None else f"{kind} correction {done}"
         evidence = f"AUC {found.auc:.3f} (threshold {found.threshold:g})"
+        evidence += f", and {found.stamped:.0%} of one class has the same stamp" * bool(found.stamped)
         sentences.append(f"One {place} alone tells the class with {evidence}: {done}.")
     return " ".join(sentences)
 
@@ -127,8 +129,9 @@ def nothing_found(findings: Mapping[str, Finding]) -> str:
     spatial, spectral = findings["spatial"], findings["spectral"]
     places = f"one of {spatial.strong.numel()} fixed patches, or one of {spectral.strong.numel()} frequencies"
     tested = f"{places}, alone tells the class with an AUC of {spatial.threshold:g} or {spectral.threshold:g}"
-    missed = "A cue that is on only some pictures, moves about or is spread out would be missed"
-    return f"The test was whether {tested}. None does. {missed}."
+    stamp = "Nor has a fifth of one class the very same pixels in a place where the others do not"
+    missed = "A cue that moves about or is spread out would be missed, and so would one that is both rare and varied"
+    return f"The test was whether {tested}. None does. {stamp}. {missed}."
 
 # %% ../../nbs/api/mitigation/silverlining.ipynb #3cf1c8bc
 def cleaned(cleaner: Cleaner, images: Images, seed: int = 0) -> Images:
@@ -143,6 +146,7 @@ def cleaned(cleaner: Cleaner, images: Images, seed: int = 0) -> Images:
 class SilverLining(CorrectionOptions, Method):
     "Clean the training images once, and then train as usual."
 
+    data_only = True
     tune_over = {"corrections": ("auto", "spatial", "spectral", "both")}
 
     def _k(self, name: str) -> float:
@@ -163,17 +167,24 @@ class SilverLining(CorrectionOptions, Method):
         if np.bincount(job.images.labels).min() < 20:
             warn("With under 20 images of a class, the evidence for a shortcut is mostly chance.")
 
-    def _finding(self, kind: str, attention: Tensor | None, evidence: Tensor) -> Finding:
+    def _finding(self, kind: str, evidence: Tensor, stamped: Tensor) -> Finding:
         threshold = self.threshold or THRESHOLDS[kind]
-        strong = (evidence >= threshold - MARGINS[kind]) & (evidence.max() >= threshold)
+        strong = (evidence >= threshold - MARGINS[kind]) & (evidence.max() >= threshold) | (stamped > 0)
         applied = bool(strong.any()) if self.corrections == "auto" else self.corrections in (kind, "both")
-        return Finding(attention, float(evidence.max()), threshold, strong, applied)
+        return Finding(None, float(evidence.max()), threshold, strong, applied, stamped=float(stamped.max()))
+
+    def _stamps(self, sample: Images, patch: int, colourless: bool) -> Tensor:
+        "Without the cells that every seed masks for their AUC."
+        found, threshold = stamps(sample, sample.view.size // patch), self.threshold or THRESHOLDS["spatial"]
+        evidence = _patch_evidence(sample, patch, colourless) if found.any() else found
+        return found * ~(grown(evidence >= threshold) & clearly_above(float(evidence.max()), threshold, sample.labels))
 
     def _spatial(self, job: Job, images: Images, patch: int, given: Tensor | None) -> tuple[Tensor, Finding]:
         sample = sample_of(images, job.seed)
         with job.timing("cleaning"):
             colourless = tinted(sample_of(images, 0))  # the same for every seed
-            finding = self._finding("spatial", None, _patch_evidence(sample, patch, colourless))
+            evidence = _patch_evidence(sample, patch, colourless)
+            finding = self._finding("spatial", evidence, self._stamps(sample_of(images, 0), patch, colourless))
         if given is not None:
             return given, replace(finding, applied=True, colourless=colourless)
         debiaser = train_debiaser(job, sample, partial(_contrast, patch=patch, colourless=colourless), patch, STEPS)
@@ -190,7 +201,7 @@ class SilverLining(CorrectionOptions, Method):
             frequencies = _frequencies(cells, patch)
             candidates = torch.cat([frequencies, frequencies.new_zeros(1, 2)]).unique(dim=0)  # and the mean brightness
             evidence = probe_auc(_magnitudes(sample, candidates).mT, sample.labels)
-        finding = self._finding("spectral", attention, evidence)
+        finding = replace(self._finding("spectral", evidence, 0 * evidence), attention=attention)
         if self.refine and finding.strong.any():
             frequencies = torch.cat([candidates[finding.strong], -candidates[finding.strong]]).unique(dim=0)
         return frequencies[: len(frequencies) * finding.applied], finding
@@ -215,13 +226,16 @@ class SilverLining(CorrectionOptions, Method):
         return cleaner, {"spatial": spatial, "spectral": spectral}
 
     def revision(self, job: Job) -> int:
-        "1 where leaving a tint out of the search can change the mask. A margin of 0.1 allows for other seeds."
+        "2 where a stamp counts, and else 1 where leaving a tint out can change the mask, with 0.1 to spare for seeds."
         images, patch = self.plain(job)
         sample = sample_of(images, 0)
-        if not tinted(sample):
+        colourless = tinted(sample)
+        if self.corrections != "spectral" and self._stamps(sample, patch, colourless).any():
+            return 2
+        if not colourless:
             return 0
         best = max(_patch_evidence(sample, patch, colourless).max() for colourless in (False, True))
-        return int(self._finding("spatial", None, best + 0.1).applied)
+        return int(self._finding("spatial", best + 0.1, 0 * best).applied)
 
     def fit(self, job: Job) -> nn.Sequential:
         cleaner, findings = self.search(job)
@@ -240,6 +254,7 @@ class SilverLining(CorrectionOptions, Method):
 class NaiveMasking(Method):
     "Mask each image's own most attended patches."
 
+    data_only = True
     tune_over = {"k": (1 / 256, 1 / 128, 1 / 32)}
     k: float | str = 1 / 128
 

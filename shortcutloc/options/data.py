@@ -20,7 +20,7 @@ __all__ = ['DATA_NAMES', 'SKEW_NAMES', 'DataOptions']
 # %% ../../nbs/api/options/data.ipynb #4cf88af4
 _MEDMNIST = "path chest derma oct pneumonia retina breast blood tissue organa organc organs"
 DATA_NAMES = ["colored-mnist", "mnist", "cifar10", "waterbirds", "celeba", *(f"{n}mnist" for n in _MEDMNIST.split())]
-SKEW_NAMES = ["colour", "watermark", "watermark-weak", "background", "marker", "brightness"]
+SKEW_NAMES = ["colour", "watermark", "watermark-weak", "background", "marker", "overlay", "brightness"]
 SKEW_NAMES += ["region", "palette", "grain", "found", "sampling", "none"]
 
 # %% ../../nbs/api/options/data.ipynb #1fed9cf6

@@ -71,6 +71,7 @@ class Classification:
 
     settings: ClassVar[dict[str, Any]] = {}  # what it adds to a run's key
     data_only = False  # whether it takes only the methods that leave the loss and the network alone
+    exports = True  # whether `export` can write its networks
 
     def network(self, blocks: nn.Sequential, data: Data, model: Any) -> nn.Sequential:
         "The network to train, from the blocks of the classifier `model`."

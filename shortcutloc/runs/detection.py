@@ -126,7 +126,7 @@ class Detection:
     "FCOS's loss, AP50 and COCO's mAP."
 
     settings: ClassVar[dict[str, Any]] = {"task": "detection"}
-    data_only = True
+    data_only, exports = True, False
 
     def network(self, blocks: nn.Sequential, data: Data, model: Any) -> nn.Sequential:
         return _checked_detector(blocks, data, model)

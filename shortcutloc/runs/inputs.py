@@ -12,6 +12,7 @@ from torch import nn
 
 from ..audit.found import is_found, read_found
 from ..common.messages import InputError, flag, some
+from ..data.boxes import refuse_boxes
 from ..data.catalogue import data_name
 from ..data.loading import read_data
 from ..data.pairs import Data
@@ -39,12 +40,14 @@ def _for_pretrained(options: DataOptions, data: DataOptions) -> dict[str, str]:
     return {} if wanted == data.normalize else {"normalize": wanted}
 
 # %% ../../nbs/api/runs/inputs.ipynb #65c1357f
-def data_for(options: DataOptions, as_found: bool = False, scoring: bool = False) -> Data:
-    "The data of any command's options."
-    own = options.part(DataOptions)
+def data_for(options: DataOptions, as_found: bool = False, scoring: bool = False, boxes: bool = False) -> Data:
+    "The data of any command's options. One that takes a network takes classifiers only, unless it asks for `boxes`."
+    own, boxes = options.part(DataOptions), boxes or not isinstance(options, NetworkOptions)
     if isinstance(own.data, Data):
         if late := [flag(name) for name in own.given if name != "data"]:
             raise InputError(f"The data is loaded already. Give {some(late)} to load_data.")
+        if not boxes:
+            refuse_boxes(own.data.listing)
         changes = _for_pretrained(options, own.data.options)
         return data_for(own.data.options.part(DataOptions, **changes)) if changes else own.data
     if isinstance(options, NetworkOptions) and options.weights:
@@ -52,9 +55,10 @@ def data_for(options: DataOptions, as_found: bool = False, scoring: bool = False
         check_weights(options.weights, options.model, options.cuts, own.size, new_head)
     own = own.part(DataOptions, **_for_pretrained(options, own))
     if is_found(own.skew):
-        return read_found(own, scoring)
+        return read_found(own, scoring, boxes)
     named = isinstance(own.data, str) and data_name(own.data) in DATA_NAMES
-    return read_data(own.part(DataOptions, skew="none") if as_found and not named and not own.skew else own, scoring)
+    own = own.part(DataOptions, skew="none") if as_found and not named and not own.skew else own
+    return read_data(own, scoring, boxes)
 
 # %% ../../nbs/api/runs/inputs.ipynb #62049434
 def network_for(data: Data, model: Any, pretrained: bool = False, cuts: Any = None) -> nn.Sequential:

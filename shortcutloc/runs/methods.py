@@ -5,7 +5,6 @@
 # %% ../../nbs/api/runs/methods.ipynb #53aa1d8a
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -14,10 +13,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ..analysis.comparisons import CEILING, TEST_SETS, Redrawn
-from ..analysis.intervals import MIN_UNITS, least_margin
-from ..analysis.rates import Rate, auc_rate, mean_rate, unit_draws
-from ..analysis.scores import mistakes
+from ..analysis.comparisons import CEILING, Redrawn
 from ..common.checks import parse_call
 from ..common.hashing import digest
 from ..common.identity import NetworkId
@@ -30,9 +26,9 @@ from ..options.declaring import declarations
 from ..options.training import SettingOptions
 from .kinds import KINDS, Count, Kind
 from .memory import check_memory
-from .scoring import validation_scores
 from .setup import Setup
 from .single import Single, make_job, single_row
+from .tasks import task_of
 from ..store.folders import Done, Run
 from ..store.record import Record
 
@@ -50,10 +46,11 @@ class _Ceiling(Method):
     def fit(self, job: Job) -> nn.Sequential:
         return job.train(images=self.images)
 
-# %% ../../nbs/api/runs/methods.ipynb #3652d76a
+# %% ../../nbs/api/runs/methods.ipynb #25e74d85
 def _checked_methods(setup: Setup, methods: Any, tune: bool) -> list[Named]:
     job = make_job(setup, 0)
-    named = distinct([make_method("erm"), *make_methods(methods, len(set(job.images.attributes)) > 1)])
+    asked = make_methods(methods, len(set(job.images.attributes)) > 1, setup.task.data_only)
+    named = distinct([make_method("erm"), *asked])
     if tune and not setup.data.val:
         raise InputError(
             f"{flag('tune')} needs a validation split, and this one is too small to pair. Add pictures to it."
@@ -76,49 +73,15 @@ def _versioned_names(records: Sequence[Record]) -> list[str]:
     latest = dict(version for _, version in sorted(zip([record.started for record in records], versions)))
     return [name if latest[name] == code else f"{name} (earlier version {code[:6]})" for name, code in versions]
 
-# %% ../../nbs/api/runs/methods.ipynb #5cafc1c3
+# %% ../../nbs/api/runs/methods.ipynb #1d7eaa85
 def ranking_score(run: Run) -> str:
     "The column by which this run's setting ranks its methods."
-    natural = run.record.settings["skew"] == "none" and run.table("groups")["attribute"].nunique(dropna=False) > 1
-    return "worst_group_accuracy" if natural else "lowest_auc"
+    return task_of(run).ranked_by(run)
 
-# %% ../../nbs/api/runs/methods.ipynb #d147d489
-def _rates(stored: Mapping[str, np.ndarray], test: Mapping[str, np.ndarray], by: str) -> list[Rate]:
-    labels = test["labels"]
-    units = {name: test.get(f"{name}_units", test["units"]) for name in TEST_SETS if name in stored}
-    if by == "lowest_auc":
-        return [auc_rate(stored[name], labels, own) for name, own in units.items()]
-    right = 1 - mistakes(stored["test"], labels)
-    groups = pd.Series(right).groupby([labels, test["attributes"]]).indices.values()
-    return [mean_rate(right[rows], units["test"][rows]) for rows in groups]
-
-# %% ../../nbs/api/runs/methods.ipynb #2cecd0af
-def _sizes_at_stake(rates: Sequence[Rate]) -> list[int]:
-    lows, highs = np.array([rate.bounds() for rate in rates]).T
-    return [rate.size for rate, low in zip(rates, lows) if low <= highs.min()]
-
-# %% ../../nbs/api/runs/methods.ipynb #cba6dabe
+# %% ../../nbs/api/runs/methods.ipynb #3e8f63ba
 def redrawn_scores(runs: Sequence[Run], by: str) -> tuple[Redrawn, list[str]]:
     "The score of some runs of one setting on draws of their test set, and warnings of what that lacks."
-    early = [run for run in runs if "attributes" not in run.predictions(NetworkId())]
-    test = next((run for run in runs if run not in early), runs[0]).predictions(NetworkId())
-    remedy = f"Train them again in another {flag('store')}."
-    if by == "worst_group_accuracy" and "attributes" not in test:
-        return Redrawn(np.zeros((len(runs), 1)), math.nan), [
-            f"These early runs kept too little for intervals. {remedy}"
-        ]
-    draws = unit_draws(1 + max(values.max() for name, values in test.items() if name.endswith("units")))
-    scores, sizes = [], []
-    for run in runs:
-        rates = _rates(run.predictions(NetworkId()), test, by)
-        scores.append(np.min([rate.redrawn(draws) for rate in rates], 0))
-        sizes += _sizes_at_stake(rates)
-    size = min(sizes, default=0)
-    few = f"Intervals take {MIN_UNITS} independent test pictures, and a group or class at stake counts as {size}."
-    warned = [few] if 0 < size < MIN_UNITS else []
-    if early and runs[0].record.settings["skew"] == "sampling":
-        warned.append(f"The groups of {len(early)} early runs count only the paired test pictures. {remedy}")
-    return Redrawn(np.array(scores), least_margin(size)), warned
+    return task_of(runs[0]).redrawn(runs, by)
 
 # %% ../../nbs/api/runs/methods.ipynb #b77f7515
 @KINDS.register("mitigate")
@@ -192,7 +155,7 @@ class MethodRun(Single):
         if job.held_out is None:
             return {}
         parts = job.stand_ins or [(np.arange(len(job.held_out)), network)]
-        return validation_scores(self.setup.data, parts, job.precision)
+        return self.setup.task.validate(self.setup.data, parts, job.precision)
 
     def run(self, seed: int) -> Run:
         "A run of the first release has no validation scores. It serves unless the user asks for a choice."

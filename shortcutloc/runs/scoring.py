@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +19,20 @@ from ..data.pairs import Data, Images
 from ..training.evaluation import predict
 
 # %% auto #0
-__all__ = ['predict_tests', 'grouped_images', 'score_network', 'units_of', 'validation_scores']
+__all__ = ['EXAMPLES', 'Parts', 'Assessed', 'predict_tests', 'grouped_images', 'score_network', 'units_of', 'validation_scores']
+
+# %% ../../nbs/api/runs/scoring.ipynb #bdef373b
+EXAMPLES = Path("examples/pictures.npz")
+
+
+@dataclass(frozen=True)
+class Assessed:
+    "What a network did on the test sets."
+
+    outputs: dict[str, np.ndarray]
+    scores: dict[str, float]
+    groups: pd.DataFrame  # the scores of each group, or of each kind of object
+    examples: dict[str, Any] = field(default_factory=dict)
 
 # %% ../../nbs/api/runs/scoring.ipynb #5ebfa5c2
 def predict_tests(network: nn.Module, data: Data, precision: str = "float32") -> dict[str, np.ndarray]:
@@ -65,13 +80,16 @@ def units_of(data: Data, sets: Sequence[Images]) -> list[np.ndarray]:
         keys = data.listing.table["group"].loc[rows] if "group" in data.listing.table else rows
     return np.split(pd.factorize(keys)[0], np.cumsum([len(images) for images in sets])[:-1])
 
-# %% ../../nbs/api/runs/scoring.ipynb #73be86a2
-def _by_parts(parts: Sequence[tuple[np.ndarray, nn.Module]], images: Images, precision: str) -> np.ndarray:
+# %% ../../nbs/api/runs/scoring.ipynb #7d0c7ac0
+Parts = Sequence[tuple[np.ndarray, nn.Module]]
+
+
+def _by_parts(parts: Parts, images: Images, precision: str) -> np.ndarray:
     outputs = np.concatenate([predict(network, images[rows], precision) for rows, network in parts])
     return outputs[np.argsort(np.concatenate([rows for rows, _ in parts]))]
 
-# %% ../../nbs/api/runs/scoring.ipynb #0c0cc562
-def validation_scores(data: Data, parts: Sequence[tuple[np.ndarray, nn.Module]], precision: str) -> dict[str, float]:
+# %% ../../nbs/api/runs/scoring.ipynb #54fa8297
+def validation_scores(data: Data, parts: Parts, precision: str) -> dict[str, float]:
     "`parts` gives, for the rows of the validation split, the network that answers for them."
     assert data.val is not None
     sets = replace(data, test=data.val).test_sets

@@ -25,6 +25,7 @@ from ..options.data import DataOptions
 from ..options.declaring import declarations
 from ..options.training import SettingOptions
 from .inputs import data_for, network_for
+from .tasks import task_for
 from ..store.mirror.tracker import Tracker
 from ..store.stores import Store
 from ..training.hardware import cpu_has_bf16, pick_device, pick_precision, seeded
@@ -77,7 +78,7 @@ def _speed_advice(setup: Setup, blocks: nn.Sequential) -> list[str]:
 class Setup:
     "One setting, ready to train for any seed."
 
-    def __init__(self, options: SettingOptions, as_found: bool = False) -> None:
+    def __init__(self, options: SettingOptions, as_found: bool = False, boxes: bool = False) -> None:
         self.options, self.name = options.part(SettingOptions), model_label(options.model)
         self.device = pick_device(options.device)
         self.precision = pick_precision(options.precision, self.device)
@@ -85,7 +86,8 @@ class Setup:
         self.tracker = Tracker(self.store, options.track)
         self.model = load_code(options.model) if is_code(options.model) else options.model
         self.code = code_fingerprint(self.model)
-        self.data = data_for(options, as_found)
+        self.data = data_for(options, as_found, boxes=boxes)
+        self.task = task_for(self.data)
         self.shape = self.data.view.channels, self.data.view.size, self.data.view.size
         self.notes: list[str] = []
         self._trained = options.trained
@@ -107,6 +109,8 @@ class Setup:
         if options.weights:
             self.notes = load_weights(blocks, options.weights, new_head=not self._trained)
             self.notes += [] if self._trained else [_SPOILED]
+        with seeded(seed, "head"):
+            blocks = self.task.network(blocks, self.data, self.model)
         return blocks.requires_grad_() if self._trained else blocks
 
     def blocks(self, seed: int) -> nn.Sequential:
@@ -123,7 +127,7 @@ class Setup:
             "cuts": options.cuts if isinstance(options.cuts, str | None) else ",".join(options.cuts),
             "blocks": len(self.layers),
         }
-        network |= {"code": self.code} if self.code else {}
+        network |= ({"code": self.code} if self.code else {}) | self.task.settings
         others = {name: value for name, value in options.keyed().items() if name not in declarations(DataOptions)}
         return self.data.settings | network | asdict(self.recipe) | {"precision": self.precision} | others
 

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from ..common.files import atomic
 from ..common.identity import NetworkId, Shared
 from ..data.pairs import Data
 from ..mitigation.jobs import Job
 from ..results.files import write_file
 from .kinds import Cost, Kind, Watch, output_bytes, save_outputs
 from .memory import trained_bytes
-from .scoring import predict_tests, score_network, units_of
+from .scoring import EXAMPLES, units_of
 from .setup import Setup
 from ..store.folders import Done, Run
 from ..store.record import Record
@@ -37,14 +38,14 @@ def make_job(setup: Setup, seed: int) -> Job:
     held_out = data.val.skewed if data.val else None
     network, classes = partial(setup.blocks, seed), len(data.classes)
     job = Job(data.train.skewed, classes, network, setup.recipe, seed, setup.device, setup.precision)
-    return replace(job, held_out=held_out, free=data.train.free)
+    return replace(job, held_out=held_out, free=data.train.free, loss_on=setup.task.objective)
 
 # %% ../../nbs/api/runs/single.ipynb #3267b998
 def _for_intervals(data: Data) -> dict[str, np.ndarray]:
     units = zip(data.test_sets, units_of(data, list(data.test_sets.values())))
     return {"attributes": data.test.clean.attributes} | {f"{name}_units": each for name, each in units}
 
-# %% ../../nbs/api/runs/single.ipynb #358641d7
+# %% ../../nbs/api/runs/single.ipynb #8ac3e1dd
 @dataclass(frozen=True)
 class Single(Kind):
     "A kind of run with one network."
@@ -60,7 +61,7 @@ class Single(Kind):
 
     def cost(self, step_seconds: Callable[[Sequence[Shared]], float]) -> Cost:
         weights = trained_bytes(self.setup.blocks(0), []) / 2 * self.setup.options.keep_weights
-        return Cost(weights + output_bytes(self.setup), step_seconds([]) / 2)
+        return Cost(weights + output_bytes(self.setup), self.setup.task.seconds(make_job(self.setup, 0), step_seconds))
 
     def train(self, run: Run, watch: Watch) -> Record:
         setup, record, only = self.setup, run.record, NetworkId()
@@ -70,14 +71,16 @@ class Single(Kind):
         job.watch = lambda curves: watch({(only, name): curve for name, curve in curves.items()})
         with PeakMemory(setup.device) as memory, seeded(record.seed, "method"):
             network = self.fit(job)
-        outputs = predict_tests(network, setup.data, setup.precision)
-        scores, groups = score_network(setup.data, outputs)
-        scores |= self.validate(job, network)
+        assessed = setup.task.assess(network, setup.data, setup.precision)
+        scores = assessed.scores | self.validate(job, network)
         network = standalone(network)
         if setup.options.keep_weights:
             save_weights(run, only, network.state_dict())
-        save_outputs(setup, run.network(only), network, outputs | _for_intervals(setup.data), job.curves)
-        write_file(run.folder / "groups.csv", groups)
+        save_outputs(setup, run.network(only), network, assessed.outputs | _for_intervals(setup.data), job.curves)
+        write_file(run.folder / "groups.csv", assessed.groups)
+        if assessed.examples:
+            with atomic(run.folder / EXAMPLES) as temporary:
+                np.savez_compressed(temporary, **assessed.examples)
         costs = {f"{phase}_seconds": seconds for phase, seconds in job.seconds.items()} | {"peak_gb": memory.peak / 1e9}
         return replace(record, networks={only: scores}, metrics=costs, method_notes=job.notes, idle=job.idle)
 

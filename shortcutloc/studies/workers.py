@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ..common.messages import Caller, InputError, called_from, say
+from ..options.comparing import MitigateOptions
 from ..options.training import SettingOptions
 from ..runs.carrying import carry_out
 from ..runs.kinds import Kind
@@ -43,8 +44,9 @@ class Worker:
     def setup(self, job: StudyJob) -> Setup:
         given = job.options
         options = given.part(SettingOptions, store=self.store, track=self.track and given.track)
-        if self._last is None or self._last[0] != (options, job.kind.as_found):
-            self._last = (options, job.kind.as_found), Setup(options, job.kind.as_found)
+        wanted = options, job.kind.as_found, isinstance(given, MitigateOptions)
+        if self._last is None or self._last[0] != wanted:
+            self._last = wanted, Setup(*wanted)
         return self._last[1]
 
     @called_from(Caller.STUDY)
