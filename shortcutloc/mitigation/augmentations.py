@@ -5,7 +5,7 @@
 # %% ../../nbs/api/mitigation/augmentations.ipynb #c1a7512e
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -51,11 +51,12 @@ class CutMix(Mixup):
 
 # %% ../../nbs/api/mitigation/augmentations.ipynb #bba64896
 class Jitter(Objective):
-    def __init__(self, view: View, **amounts: float) -> None:
+    def __init__(self, view: View, loss: Objective | None = None, **amounts: float) -> None:
         from torchvision.transforms import v2
 
         super().__init__()
         self.view, self.jitter = view, v2.ColorJitter(**amounts)
+        self.loss = loss or Objective()
 
     def jittered(self, inputs: Tensor) -> Tensor:
         black, white = self.view.standardize(
@@ -65,26 +66,28 @@ class Jitter(Objective):
         return black + (white - black) * torch.stack([self.jitter(image) for image in pixels])
 
     def forward(self, network: nn.Module, batch: Batch) -> Tensor:
-        return F.cross_entropy(network(self.jittered(batch.inputs[0])), batch.labels)
+        return self.loss(network, replace(batch, inputs=(self.jittered(batch.inputs[0]),)))
 
 # %% ../../nbs/api/mitigation/augmentations.ipynb #67cac3e1
 @METHODS.register("brightness-jitter")
 @dataclass
 class BrightnessJitter(Method):
+    data_only = True
     tune_over = {"amount": (0.2, 0.4, 0.8)}
     amount: float = 0.4
 
     def fit(self, job: Job) -> nn.Sequential:
-        return job.train(objective=Jitter(job.images.view, brightness=self.amount))
+        return job.train(objective=Jitter(job.images.view, job.loss_on(job.images), brightness=self.amount))
 
 # %% ../../nbs/api/mitigation/augmentations.ipynb #f7e8d911
 @METHODS.register("colour-jitter", "color-jitter")
 @dataclass
 class ColourJitter(Method):
+    data_only = True
     tune_over = {"amount": (0.2, 0.4, 0.8)}
     amount: float = 0.4
     hue: float = 0.1
 
     def fit(self, job: Job) -> nn.Sequential:
         amounts = dict.fromkeys(["brightness", "contrast", "saturation"], self.amount)
-        return job.train(objective=Jitter(job.images.view, hue=self.hue, **amounts))
+        return job.train(objective=Jitter(job.images.view, job.loss_on(job.images), hue=self.hue, **amounts))

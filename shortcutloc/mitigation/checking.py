@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ from .debiaser import grown
 from .evidence import chance_auc, hues, probe_auc, tinted
 
 # %% auto #0
-__all__ = ['MASKED', 'BLENDED', 'BORDER', 'COLOUR', 'check_cleaner']
+__all__ = ['MASKED', 'BLENDED', 'BORDER', 'COLOUR', 'check_cleaner', 'covered_shares']
 
 # %% ../../nbs/api/mitigation/checking.ipynb #f2378b4a
 def _pixels_in(cells: Tensor, pixels: Tensor) -> Tensor:
@@ -72,3 +73,17 @@ def check_cleaner(cleaner: Cleaner, images: Images, seed: int = 0) -> pd.DataFra
     joined = {part: torch.cat(each) for part, each in values.items()}
     rows = [(part, *probe_auc(x, images.labels).tolist()) for part, x in joined.items() if (x[:, 0] != x[0, 0]).any()]
     return pd.DataFrame(rows, columns=["part", "before", "after"]).assign(chance=chance_auc(images.labels))
+
+# %% ../../nbs/api/mitigation/checking.ipynb #68e906f7
+def covered_shares(cleaner: Cleaner, boxes: np.ndarray) -> np.ndarray:
+    "How much of each of `boxes` (boxes, 4 or more) the mask covers."
+
+    def spans(low: np.ndarray, high: np.ndarray, cells: int) -> np.ndarray:
+        edges = np.clip(np.linspace(0, 1, cells + 1), low[:, None], high[:, None])
+        return np.diff(edges) / (high - low)[:, None]
+
+    (left, top, right, bottom), (rows, columns) = boxes.T[:4], cleaner.mask.shape
+    parts = (slice(start, start + 4096) for start in range(0, len(boxes), 4096))
+    mask = cleaner.mask.double().numpy()
+    shares = [(spans(top[p], bottom[p], rows) @ mask * spans(left[p], right[p], columns)).sum(1) for p in parts]
+    return np.concatenate(shares)

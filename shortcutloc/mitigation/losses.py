@@ -71,7 +71,7 @@ def even_subset(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 @METHODS.register("balanced-erm")
 @dataclass
 class BalancedERM(Method):
-    needs_attributes = True
+    needs_attributes = data_only = True
 
     def fit(self, job: Job) -> nn.Sequential:
         job.idle = missing_groups(job.images, job)
@@ -81,7 +81,7 @@ class BalancedERM(Method):
 @METHODS.register("subg")
 @dataclass
 class SubG(Method):
-    needs_attributes = True
+    needs_attributes = data_only = True
 
     def fit(self, job: Job) -> nn.Sequential:
         job.idle = missing_groups(job.images, job)

@@ -40,7 +40,10 @@ class DetectionHead(nn.Module):
         self.register_buffer("anchors", anchors, persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        return torch.cat(list(self.fcos.head([self.fcos.backbone(features)]).values()), 2)
+        x, head = self.fcos.backbone(features), self.fcos.head
+        box = head.regression_head.conv(x)
+        maps = F.softplus(head.regression_head.bbox_reg(box)), head.regression_head.bbox_ctrness(box)
+        return torch.cat([head.classification_head([x]), *(each.flatten(2).mT for each in maps)], 2)
 
     def named(self, outputs: Tensor) -> dict[str, Tensor]:
         "The outputs as FCOS names them."

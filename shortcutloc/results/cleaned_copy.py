@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from ..common.hashing import derive_seed
-from ..common.messages import InputError, progress, some
+from ..common.messages import InputError, flag, progress, some
 from ..data.cache import decode
 from ..data.columns import Columns
 from ..data.pairs import Data, Images
@@ -132,6 +132,17 @@ def _note_unnamed(copy: Copy, targets: Sequence[Path]) -> None:
             f"{len(unnamed):,} pictures that are no part of the data are copied uncleaned: {some(unnamed, 3)}."
         )
 
+# %% ../../nbs/api/results/cleaned_copy.ipynb #af3021a3
+def _keep_annotations(copy: Copy) -> None:
+    if "boxes" not in copy.data.listing.table:
+        return
+    if (given := Path(copy.data.options.data).expanduser().resolve()).is_file():
+        (copy.table,) = _place(copy, [given])
+    untouched = "The annotations are copied untouched"
+    copy.notes.append(
+        f"{untouched}: an absolute path in them, or in a data.yaml, still leads other tools to the source."
+    )
+
 # %% ../../nbs/api/results/cleaned_copy.ipynb #f5e50f76
 def _columns(data: Data, sheet: Sheet | None) -> dict[str, Any]:
     "The options that name the columns of the user's `sheet`, or else of one that `new_sheet` made."
@@ -156,6 +167,7 @@ def _plan_files(data: Data, listing: Listing, root: Path, paths: Sequence[Path])
         kept = [None if target in copy.left_out else target for target in targets]
         _add_table(copy, listing.sheet or new_sheet(listing.table), kept)
     _note_unnamed(copy, targets)
+    _keep_annotations(copy)
     return copy
 
 # %% ../../nbs/api/results/cleaned_copy.ipynb #0e454fb6
@@ -217,10 +229,12 @@ def _write_streams(data: Data, cleaner: Cleaner, folder: Path, seed: int) -> Non
             to_picture(pixels[0]).save(folder / target)
             bar.update()
 
-# %% ../../nbs/api/results/cleaned_copy.ipynb #a1f4e2f6
+# %% ../../nbs/api/results/cleaned_copy.ipynb #f0795265
 def plan_copy(data: Data) -> Copy:
     "The plan for `data`. Whatever could stop the writing halfway is refused here."
     listing = data.listing.whole or data.listing
+    if data.paired and "boxes" in listing.table:
+        raise InputError(f"A copy with a painted cue would be class folders, with no boxes. Leave out {flag('skew')}.")
     if data.paired or listing.root is None or listing.pictures.paths is None:
         return _plan_streams(data)
     copy = _plan_files(data, listing, listing.root, listing.pictures.paths)

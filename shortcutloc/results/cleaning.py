@@ -19,7 +19,7 @@ from torch import Tensor
 from ..analysis.figures import PALETTE, in_turns, panels, plain, plot_rows
 from ..common.messages import flag, some
 from ..data.pairs import Data
-from ..mitigation.checking import COLOUR, check_cleaner
+from ..mitigation.checking import COLOUR, check_cleaner, covered_shares
 from ..mitigation.cleaner import Cleaner, cover
 from ..mitigation.debiaser import log_spectrum
 from ..mitigation.silverlining import Finding, describe, sample_of
@@ -28,7 +28,7 @@ from .pages import Page, Result, Section
 # %% auto #0
 __all__ = ['Cleaning', 'check_warnings', 'Fitted', 'cleaning_result']
 
-# %% ../../nbs/api/results/cleaning.ipynb #40fb0388
+# %% ../../nbs/api/results/cleaning.ipynb #33ede206
 @dataclass(frozen=True, repr=False)
 class Cleaning(Result):
     "The result of `clean`."
@@ -38,6 +38,7 @@ class Cleaning(Result):
     evidence: pd.DataFrame  # for each kind of shortcut: the AUC of the best single place, and whether it was corrected
     masked_share: float
     checks: pd.DataFrame  # for each part of the picture: the AUC before and after cleaning
+    box_share: float | None  # for pictures with boxes: the mean share of a training box that the mask covers
     _shown: Page
     _figures: dict[str, Figure]
 
@@ -91,6 +92,16 @@ def _correction(cleaner: Cleaner) -> str:
         f"{cleaner.mask.float().mean():.1%} of each image is masked. Frequencies blended: {len(cleaner.frequencies)}."
     )
     return f"{done} A real feature there is removed too, so look at the pictures."
+
+# %% ../../nbs/api/results/cleaning.ipynb #a626fae4
+def _about_boxes(shares: np.ndarray) -> tuple[str, list[str]]:
+    "A sentence on the covered `shares` of the boxes, and a warning if over one in twenty is hidden."
+    hidden = int((shares >= 0.5).sum())
+    mean = f"On average the mask covers {shares.mean():.1%} of each of {len(shares):,} training boxes"
+    said = f"{mean}. It touches {(shares > 0).sum():,} of them, and covers half or more of {hidden:,}."
+    lost = f"The mask hides {hidden / len(shares):.0%} of the training boxes, and their annotations stay"
+    remedy = f"A detector may learn to find objects under it. Draw a tighter one, and give it as {flag('mask')}"
+    return said, [f"{lost}. {remedy}."] if hidden > len(shares) / 20 else []
 
 # %% ../../nbs/api/results/cleaning.ipynb #9fe035a9
 def _draw_map(axis: Axes, title: str, values: Tensor | None, limits: tuple[float, float] | None = None) -> None:
@@ -153,7 +164,7 @@ def _figures(data: Data, cleaner: Cleaner, findings: Mapping[str, Finding], seed
         "cleaning.png": _plot_cleaning(cleaner, findings, versions, sample.labels, data.classes),
     }
 
-# %% ../../nbs/api/results/cleaning.ipynb #1035e01d
+# %% ../../nbs/api/results/cleaning.ipynb #20838f1b
 @dataclass(frozen=True)
 class Fitted:
     "A cleaner, with what was found on the way to it. A saved one comes with no findings."
@@ -164,15 +175,17 @@ class Fitted:
 
     @property
     def evidence(self) -> pd.DataFrame:
-        rows = [(kind, found.auc, found.applied, found.threshold) for kind, found in self.findings.items()]
-        return pd.DataFrame(rows, columns=["kind", "auc", "applied", "threshold"])
+        rows = [
+            (kind, found.auc, found.applied, found.threshold, found.stamped) for kind, found in self.findings.items()
+        ]
+        return pd.DataFrame(rows, columns=["kind", "auc", "applied", "threshold", "stamped"])
 
 # %% ../../nbs/api/results/cleaning.ipynb #5cc58e7b
 def _checks_section(checks: pd.DataFrame) -> Section:
     table = checks.set_index("part")[["before", "after"]].map("{:.2f}".format).reset_index()
     return Section("How well one part alone tells the class (AUC)", table=table.rename(columns=str.capitalize))
 
-# %% ../../nbs/api/results/cleaning.ipynb #06f7e3f3
+# %% ../../nbs/api/results/cleaning.ipynb #9f3d00e6
 def cleaning_result(data: Data, fitted: Fitted, seed: int, written: str = "") -> Cleaning:
     "Check the cleaner on `data`, and put it all on a page. `written` tells of the copy."
     cleaner, sample = fitted.cleaner, sample_of(data.train.skewed, seed)
@@ -184,9 +197,14 @@ def cleaning_result(data: Data, fitted: Fitted, seed: int, written: str = "") ->
         "Correction": _correction(cleaner),
         "Check": _left(checks, len(sample)),
     }
+    stream, box_share = data.train.skewed, None
+    if stream.boxes is not None:
+        shares = covered_shares(cleaner, np.concatenate(list(stream.boxes[stream.rows])))
+        lead["Boxes"], hiding = _about_boxes(shares)
+        box_share, warned = float(shares.mean()), warned + hiding
     lead |= {"Copy": written} if written else {}
     figures = _figures(data, cleaner, fitted.findings, seed)
     sections = [_checks_section(checks)] if len(checks) else []
     sections += [Section("", figure=figure) for figure in figures.values()]
     page = Page(f"SilverLining on {data.settings['data']}", lead, fitted.warnings + warned, sections)
-    return Cleaning(cleaner, fitted.evidence, cleaner.mask.float().mean().item(), checks, page, figures)
+    return Cleaning(cleaner, fitted.evidence, cleaner.mask.float().mean().item(), checks, box_share, page, figures)

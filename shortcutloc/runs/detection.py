@@ -115,7 +115,7 @@ def _figures(runs: Mapping[str, Run]) -> dict[str, Figure]:
         test, shown = first.predictions(NetworkId()), kept["shown"]
         last = [name for name in TEST_SETS if name in test][-1]
         found = {name: own[last][shown] for name, own in stored.items()}
-        kinds = first.record.pictures["objects"]
+        kinds = list(first.table("groups")["object"].astype(str).unique())
         figure = plot_detections(kept["pixels"] / 255, test[f"{last}_truth"][shown], found, kinds)
         figure.suptitle(f"Detections in the {last.replace('counter', 'counter-shortcut')} set", fontsize=10)
         return {"detections.png": figure}

@@ -23,6 +23,8 @@ __all__ = ['Transplanting']
 class Transplanting(Method):
     "Trains on the clean twins of the strongest cue that can be moved."
 
+    data_only = True
+
     def fit(self, job: Job) -> nn.Sequential:
         with job.timing("initial"):
             following = follow(draw_sample(job.images, seed=job.seed))
