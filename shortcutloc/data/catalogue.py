@@ -20,6 +20,7 @@ from ..common.checks import choose
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, some
 from ..common.registry import Registry
+from .annotations import read_boxes, read_coco_file
 from .archives import idx_arrays, picture_column, read_npz, read_parquet
 from .cache import cache_folder
 from .columns import Columns
@@ -137,6 +138,8 @@ def _read_file(path: Path, columns: Columns, root: Path | None, cache: Any) -> L
         return read_npz(path, columns, cache)
     if suffix == ".parquet" and picture_column(path):
         return read_parquet([path], columns)
+    if suffix == ".json" and columns == Columns():
+        return read_coco_file(path, root)
     if table_kind(path) in TABLE_SUFFIXES:
         return read_file_table(path, columns, root)
     raise InputError(
@@ -162,7 +165,7 @@ def _read_path(path: Path, columns: Columns, root: Path | None = None, cache: An
             found = f"It has these: {some(file.name for file in tables)}" if tables else "It has none"
             raise InputError(f"Columns need one table, given in place of the folder {path}. {found}.")
         return _read_file(tables[0], columns, root, cache)
-    return read_folders(path)
+    return read_boxes(path) or read_folders(path)
 
 # %% ../../nbs/api/data/catalogue.ipynb #d9c80b48
 def _read_object(data: Any, name: str = "image") -> Listing:

@@ -62,12 +62,12 @@ def _read(path: Path, most: float = math.inf) -> Any:
         )
     return header
 
-# %% ../../nbs/api/data/dicom.ipynb #e3ff7193
+# %% ../../nbs/api/data/dicom.ipynb #47b7a6ee
 def _stored_range(header: Any) -> tuple[int, int]:
     low = -(2 ** (header.BitsStored - 1)) if header.PixelRepresentation else 0
     return low, low + 2**header.BitsStored - 1
 
-
+# %% ../../nbs/api/data/dicom.ipynb #05c47985
 def _rescaled(stored: np.ndarray, header: Any) -> np.ndarray:
     import pydicom
 
