@@ -33,7 +33,9 @@ def write_coco(root, json_name, folder, **changes):
             Image.new("RGB", (40, 20), (10 * index, 40 * len(split), 0)).save(place / f"{index}.png")
         content = {
             "images": [{"id": i, "file_name": f"{i}.png", "width": 40, "height": 20} for i in range(10)],
-            "annotations": [{"id": i, "image_id": i, "category_id": 3, "bbox": [0, 0, 20, 10]} for i in range(1, 10, 2)],
+            "annotations": [
+                {"id": i, "image_id": i, "category_id": 3, "bbox": [0, 0, 20, 10]} for i in range(1, 10, 2)
+            ],
             "categories": [{"id": 3, "name": "polyp"}],
         }
         (file := root / json_name.format(split)).parent.mkdir(exist_ok=True)
@@ -41,7 +43,9 @@ def write_coco(root, json_name, folder, **changes):
     return root
 
 
-@pytest.mark.parametrize("layout", [("annotations/instances_{}2017.json", "{}2017"), ("{}/_annotations.coco.json", "{}")])
+@pytest.mark.parametrize(
+    "layout", [("annotations/instances_{}2017.json", "{}2017"), ("{}/_annotations.coco.json", "{}")]
+)
 def test_coco_pictures_are_found_in_their_own_split(tmp_path, layout):
     listing = sl.load_data(write_coco(tmp_path / "coco", *layout)).listing
     assert [listing.name(row)[:3] for row in listing.table.index] == ["tra"] * 10 + ["val"] * 10
@@ -51,7 +55,12 @@ def test_coco_pictures_are_found_in_their_own_split(tmp_path, layout):
 
 def test_every_fault_of_a_coco_file_is_named_at_once(tmp_path):
     box = {"image_id": 0, "category_id": 3}
-    bad = [box | {"bbox": [30, 0, 20, 5]}, box | {"bbox": [1, 1, 0, 5]}, box | {"image_id": 77}, box | {"category_id": 9}]
+    bad = [
+        box | {"bbox": [30, 0, 20, 5]},
+        box | {"bbox": [1, 1, 0, 5]},
+        box | {"image_id": 77},
+        box | {"category_id": 9},
+    ]
     root = write_coco(tmp_path / "coco", "{}.json", "{}", annotations=bad, images=[{"id": 50, "file_name": "gone.png"}])
     Image.new("RGB", (20, 40)).save(root / "train/2.png")
     with pytest.raises(sl.InputError) as error:
@@ -161,7 +170,9 @@ def test_a_study_counts_runs_and_reports_detectors(scenes):
     assert sl.study("study.toml").failures.empty and "Test AP50/mAP" in sl.report("study.toml").tables["methods_1"]
 
 
-@pytest.mark.parametrize(("skew", "frequency", "revision"), [("none", 1, 0), ("overlay", 0.41, 2), ("marker", 1, 0)])
-def test_only_a_stamp_that_the_auc_misses_makes_a_stored_run_stale(skew, frequency, revision):
+@pytest.mark.parametrize(
+    ("skew", "frequency", "revision"), [("none", 1, 0), ("overlay", 0.41, 2), ("marker", 1, 0), ("brightness", 1, 3)]
+)
+def test_only_a_change_of_the_mask_makes_a_stored_silverlining_run_stale(skew, frequency, revision):
     data = sl.load_data(classes="3,8", skew=skew, clean_cue="none", frequency=frequency, limit=300, test_limit=10)
     assert silverlining.SilverLining().revision(Job(data.train.skewed, 2, torch.nn.Sequential)) == revision

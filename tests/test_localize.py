@@ -86,7 +86,7 @@ def test_an_edited_model_is_trained_again_and_cannot_load_old_weights(tmp_path):
     assert len(Store.at().runs()) == 4
     with pytest.raises(sl.InputError, match="other outputs"):
         sl.load_network(row["run_id"], model="net.py:Net")
-    with pytest.raises(sl.InputError, match="again as `model`"):
+    with pytest.raises(sl.InputError, match="again with `model`"):
         sl.load_network(row["run_id"])
     assert sl.report().tables["anchors_clean_error"]["Setting"].nunique() == 4
 

@@ -81,7 +81,7 @@ def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
     assert pictures_load(page)
     with serving(command("ui", "--store", store, "--port", port := free_port()), port):
         page.goto(f"http://127.0.0.1:{port}/#/experiments/1/runs?workflowType=machine_learning")
-        page.get_by_role("link", name="small-cnn on colored-mnist, colour skew, seed 0").first.click()
+        page.get_by_role("link", name="· small-cnn on colored-mnist").first.click()
         page.get_by_role("link", name="clean-0+1").first.click()
         expect(page.get_by_text(result.errors["run_id"][1]).first).to_be_visible()
         expect(page.get_by_text("clean_error", exact=True).first).to_be_visible()

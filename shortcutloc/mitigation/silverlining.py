@@ -57,19 +57,6 @@ def sample_of(images: Images, seed: int, among: np.ndarray | None = None) -> Ima
     order = stratified_order(images.labels, rng_for(seed, "sample"))
     return images[(order if among is None else order[among[order]])[:SAMPLE]]
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #12ceee19
-@dataclass(frozen=True)
-class Finding:
-    "What was found in one domain."
-
-    attention: Tensor | None  # (G, G): the mean attention; none where the user gave the mask
-    auc: float  # the evidence: how well the best single place tells the class
-    threshold: float
-    strong: Tensor  # for each place that was tested, whether it carries evidence
-    applied: bool
-    colourless: bool = False  # whether the pictures have a tint, and were searched without their colour
-    stamped: float = 0  # the share of a class that has a stamp which the AUC does not show
-
 # %% ../../nbs/api/mitigation/silverlining.ipynb #55053d69
 def _picked(debiaser: Debiaser, images: Images, k: float, device: torch.device) -> tuple[Tensor, Tensor]:
     "The mean attention, and the cells that are often in the top K (at least the one most often there)."
@@ -83,12 +70,26 @@ def _picked(debiaser: Debiaser, images: Images, k: float, device: torch.device) 
 def _contrast(pixels: Tensor, patch: int, colourless: bool) -> Tensor:
     return local_contrast(pixels.amax(1, keepdim=True) if colourless else pixels, patch)
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #9a463435
-def _patch_evidence(sample: Images, patch: int, colourless: bool) -> Tensor:
+# %% ../../nbs/api/mitigation/silverlining.ipynb #eaedc5ae
+def _patch_evidence(sample: Images, patch: int, colourless: bool, floor: float = 1e-5) -> Tensor:
     "The AUC of each cell (G, G), from at most 4 × 4 values of it."
     side, fine = sample.view.size // patch, min(patch, 4)
     maps = (F.adaptive_avg_pool2d(_contrast(c.inputs(), patch, colourless), fine * side) for c in sample.chunks(32))
-    return probe_auc(torch.cat([patches(each, fine) for each in maps]), sample.labels).view(side, side)
+    return probe_auc(torch.cat([patches(F.hardshrink(each, floor), fine) for each in maps]), sample.labels).view(
+        side, side
+    )
+
+# %% ../../nbs/api/mitigation/silverlining.ipynb #e759d06c
+def _mask(picked: Tensor, strong: Tensor, refine: bool) -> Tensor:
+    return grown(strong | (picked & grown(strong)) if refine and strong.any() else picked)
+
+# %% ../../nbs/api/mitigation/silverlining.ipynb #bce42b52
+def _filled(images: Images, mask: Tensor) -> Images:
+    def paint(pixels: Tensor, attributes: np.ndarray, rows: np.ndarray) -> Tensor:
+        pixels = images.paint(pixels, attributes, rows) if images.paint else pixels
+        return fill_with_mean(pixels, cover(mask[None], pixels.shape[2:]).to(pixels.device))
+
+    return replace(images, paint=paint)
 
 # %% ../../nbs/api/mitigation/silverlining.ipynb #4155cbc1
 def _frequencies(cells: Tensor, patch: int) -> Tensor:
@@ -102,13 +103,18 @@ def _magnitudes(images: Images, frequencies: Tensor) -> Tensor:
     down, across = (frequencies % images.view.size).T
     return torch.cat([torch.fft.fft2(c.inputs(), norm="forward")[..., down, across].abs() for c in images.chunks(32)])
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #bce42b52
-def _filled(images: Images, mask: Tensor) -> Images:
-    def paint(pixels: Tensor, attributes: np.ndarray, rows: np.ndarray) -> Tensor:
-        pixels = images.paint(pixels, attributes, rows) if images.paint else pixels
-        return fill_with_mean(pixels, cover(mask[None], pixels.shape[2:]).to(pixels.device))
+# %% ../../nbs/api/mitigation/silverlining.ipynb #12ceee19
+@dataclass(frozen=True)
+class Finding:
+    "What was found in one domain."
 
-    return replace(images, paint=paint)
+    attention: Tensor | None  # (G, G): the mean attention; none where the user gave the mask
+    auc: float  # the evidence: how well the best single place tells the class
+    threshold: float
+    strong: Tensor  # for each place that was tested, whether it carries evidence
+    applied: bool
+    colourless: bool = False  # whether the pictures have a tint, and were searched without their colour
+    stamped: float = 0  # the share of a class that has a stamp which the AUC does not show
 
 # %% ../../nbs/api/mitigation/silverlining.ipynb #fddbfcfc
 def describe(findings: Mapping[str, Finding]) -> str:
@@ -140,7 +146,7 @@ def cleaned(cleaner: Cleaner, images: Images, seed: int = 0) -> Images:
         lambda chunk, start: cleaner.apply(chunk.pixels(), chunk.labels, derive_seed(seed, start)), "Cleaning"
     )
 
-# %% ../../nbs/api/mitigation/silverlining.ipynb #738d8655
+# %% ../../nbs/api/mitigation/silverlining.ipynb #f6472352
 @METHODS.register("silverlining")
 @dataclass
 class SilverLining(CorrectionOptions, Method):
@@ -190,9 +196,8 @@ class SilverLining(CorrectionOptions, Method):
         debiaser = train_debiaser(job, sample, partial(_contrast, patch=patch, colourless=colourless), patch, STEPS)
         with job.timing("cleaning"):
             attention, cells = _picked(debiaser, sample, self._k("k_spatial"), job.device)
-        if self.refine and finding.strong.any():
-            cells = finding.strong | (cells & grown(finding.strong))
-        return grown(cells) & finding.applied, replace(finding, attention=attention, colourless=colourless)
+        mask = _mask(cells, finding.strong, self.refine) & finding.applied
+        return mask, replace(finding, attention=attention, colourless=colourless)
 
     def _spectral(self, job: Job, sample: Images, patch: int) -> tuple[Tensor, Finding]:
         debiaser = train_debiaser(job, sample, log_spectrum, patch, STEPS)
@@ -226,10 +231,16 @@ class SilverLining(CorrectionOptions, Method):
         return cleaner, {"spatial": spatial, "spectral": spectral}
 
     def revision(self, job: Job) -> int:
-        "2 where a stamp counts, and else 1 where leaving a tint out can change the mask, with 0.1 to spare for seeds."
+        "3 where the floor can change the mask, 2 where a stamp does, 1 where a tint can; with 0.1 to spare for seeds."
         images, patch = self.plain(job)
         sample = sample_of(images, 0)
         colourless = tinted(sample)
+        now, bare = (_patch_evidence(sample[:256], patch, colourless, floor) for floor in (1e-5, 0))
+        if (
+            self.corrections != "spectral"
+            and self._finding("spatial", bare + 0.1, 0 * bare).strong[now < bare - 0.1].any()
+        ):
+            return 3
         if self.corrections != "spectral" and self._stamps(sample, patch, colourless).any():
             return 2
         if not colourless:

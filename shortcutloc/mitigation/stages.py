@@ -28,7 +28,7 @@ from .losses import even_subset, missing_groups
 from ..training.evaluation import predict
 
 # %% auto #0
-__all__ = ['upweighted', 'JTT', 'xgradcam', 'salient', 'MaskTune', 'refit_head', 'DFR']
+__all__ = ['upweighted', 'JTT', 'xgradcam', 'salient', 'MaskTune', 'refit_head', 'set_head', 'DFR']
 
 # %% ../../nbs/api/mitigation/stages.ipynb #da7170df
 def upweighted(scores: np.ndarray, labels: np.ndarray, factor: float) -> np.ndarray:
@@ -157,7 +157,13 @@ def refit_head(
     layer = np.vstack([-layer, layer]) / 2 if len(layer) == 1 else layer
     return layer[:, :-1] / std, layer[:, -1] - layer[:, :-1] @ (mean / std)
 
-# %% ../../nbs/api/mitigation/stages.ipynb #e854b0cd
+# %% ../../nbs/api/mitigation/stages.ipynb #ad273727
+def set_head(head: nn.Linear, weight: np.ndarray, bias: np.ndarray) -> None:
+    "Give `head` a fitted layer, which has a row for each class."
+    parts = [part if len(part) == head.out_features else np.diff(part, axis=0) for part in (weight, bias)]
+    head.load_state_dict(dict(zip(("weight", "bias"), map(torch.tensor, parts))))
+
+# %% ../../nbs/api/mitigation/stages.ipynb #781a142a
 @METHODS.register("dfr")
 @dataclass
 class DFR(Method):
@@ -187,10 +193,10 @@ class DFR(Method):
 
     def _refit(self, network: nn.Sequential, features: np.ndarray, held: Images, job: Job) -> nn.Sequential:
         head = self._head(network)
-        layer = np.full(head.weight.shape, np.nan), np.full(job.classes, np.nan)  # a half that lacks a class has no fit
-        if len(set(held.labels)) == job.classes:
+        layer = np.full(head.weight.shape, np.nan), np.full(head.out_features, np.nan)
+        if len(set(held.labels)) == job.classes:  # a half that lacks a class has no fit
             layer = refit_head(features, held.labels, held.groups, self.c, self.refits, job.seed)
-        head.load_state_dict({"weight": torch.tensor(layer[0]), "bias": torch.tensor(layer[1])})
+        set_head(head, *layer)
         return network
 
     def fit(self, job: Job) -> nn.Sequential:

@@ -17,7 +17,7 @@ from ..options.normalization import mean_and_sd
 # %% auto #0
 __all__ = ['CARD_FORMAT', 'Card', 'card_json', 'read_card']
 
-# %% ../../nbs/api/store/cards.ipynb #34f07265
+# %% ../../nbs/api/store/cards.ipynb #385e8357
 CARD_FORMAT = 1
 
 
@@ -35,20 +35,27 @@ class Card:
     centre_crop: float | None  # the share of the short side that is kept; None stretches the whole picture
     decoded: list[int] | None  # the height and width to which pictures were brought first
     white: int | None  # the value that counted as white in 16-bit pictures
+    objects: list[str] | None = None  # a detector's kinds of object; a classifier's file leaves it out
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.size, self.size
 
-# %% ../../nbs/api/store/cards.ipynb #bdadac62
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        "A value for each class, or a detector's 100 boxes."
+        return (100, 6) if self.objects else (len(self.classes),)
+
+# %% ../../nbs/api/store/cards.ipynb #543ad360
 def card_json(card: Card) -> dict[str, Any]:
     "The contents of `config.json`."
     mean, sd = (list(part) if card.channels == 3 else [float(np.mean(part))] for part in mean_and_sd(card.normalize))
     derived = {"num_classes": len(card.classes), "mean": mean, "std": sd}
-    return {"shortcutloc_format": CARD_FORMAT, **asdict(card), **derived}
+    stated = {name: value for name, value in asdict(card).items() if name != "objects" or value}
+    return {"shortcutloc_format": CARD_FORMAT, **stated, **derived}
 
-# %% ../../nbs/api/store/cards.ipynb #bc019763
+# %% ../../nbs/api/store/cards.ipynb #f1ef1204
 def read_card(config: Mapping[str, Any], path: object) -> Card:
     "The card in the contents of a `config.json`."
     check_format(config.get("shortcutloc_format"), CARD_FORMAT, path)
-    return Card(**{each.name: config[each.name] for each in fields(Card)})
+    return Card(**{each.name: config[each.name] for each in fields(Card) if each.name in config})

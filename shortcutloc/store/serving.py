@@ -32,7 +32,7 @@ def _read_model(folder: Path) -> SavedNetwork:
     outputs = np.array(config["probe"], np.float32)
     return SavedNetwork(card, outputs, folder / "weights.safetensors", anchor, config["anchors_blocks"], graph)
 
-# %% ../../nbs/api/store/serving.ipynb #12c37f25
+# %% ../../nbs/api/store/serving.ipynb #a511eb09
 @dataclass(frozen=True)
 class Classifier:
     "What MLflow's model wraps."
@@ -42,10 +42,10 @@ class Classifier:
 
     @torch.no_grad()
     def predict(self, pictures: Any) -> np.ndarray:
-        "For each picture, a probability for each of `card.classes`."
+        "For each picture, what `card.output_shape` says."
         batches = (network_inputs(self.card, pictures[start : start + 64]) for start in range(0, len(pictures), 64))
-        scores = [self.network(batch) for batch in batches]
-        return torch.cat(scores or [torch.empty(0, len(self.card.classes))]).softmax(1).numpy()
+        outputs = torch.cat([self.network(batch) for batch in batches] or [torch.empty(0, *self.card.output_shape)])
+        return (outputs if self.card.objects else outputs.softmax(1)).numpy()
 
 # %% ../../nbs/api/store/serving.ipynb #1642dee1
 def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> Classifier:

@@ -22,7 +22,7 @@ from ..stores import Store, uri_path
 # %% auto #0
 __all__ = ['local_place', 'log_model']
 
-# %% ../../../nbs/api/store/mirror/models.ipynb #30a8f518
+# %% ../../../nbs/api/store/mirror/models.ipynb #239a3b39
 def _describe_model(folder: Path, saved: SavedNetwork, **ids: str) -> None:
     from mlflow import pyfunc
     from mlflow.models import Model, ModelSignature
@@ -30,9 +30,9 @@ def _describe_model(folder: Path, saved: SavedNetwork, **ids: str) -> None:
 
     card = saved.card
     pictures = TensorSpec(np.dtype(np.uint8), (-1, -1, -1, 3))
-    probabilities = TensorSpec(np.dtype(np.float32), (-1, len(card.classes)))
-    signature = ModelSignature(Schema([pictures]), Schema([probabilities]))
-    model = Model(signature=signature, metadata={"classes": card.classes}, **ids)
+    outputs = TensorSpec(np.dtype(np.float32), (-1, *card.output_shape))
+    signature = ModelSignature(Schema([pictures]), Schema([outputs]))
+    model = Model(signature=signature, metadata={"classes": card.objects or card.classes}, **ids)
     pyfunc.add_to_model(model, "shortcutloc.store.serving", model_config={"model": ""} if card.own_model else None)
     (folder / "MLmodel").write_text(model.to_yaml(), encoding="utf-8")
     (folder / "requirements.txt").write_text(_requirements(), encoding="utf-8")
