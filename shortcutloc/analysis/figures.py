@@ -21,7 +21,7 @@ from .contributions import MEASURES, METRICS, anchor_errors
 from ..common.identity import ANCHORS
 
 # %% auto #0
-__all__ = ['COLOURS', 'PALETTE', 'VIEW_TITLES', 'png', 'Plot', 'plain', 'panels', 'draw_intervals', 'name_blocks', 'draw_shares',
+__all__ = ['COLOURS', 'PALETTE', 'VIEW_TITLES', 'png', 'plain', 'panels', 'draw_intervals', 'name_blocks', 'draw_shares',
            'draw_errors', 'caption', 'whiskers', 'add_key', 'plot_localization', 'plot_interactions', 'plot_timeline',
            'plot_rows', 'in_turns']
 
@@ -44,7 +44,7 @@ def png(figure: Figure, dpi: int = 130) -> bytes:
     return buffer.getvalue()
 
 # %% ../../nbs/api/analysis/figures.ipynb #e7a3a649
-class Plot(Figure):
+class _Plot(Figure):
     "A figure that a notebook shows without pyplot."
 
     def _repr_png_(self) -> bytes:
@@ -58,7 +58,7 @@ def plain(text: object) -> str:
 # %% ../../nbs/api/analysis/figures.ipynb #0a6312d0
 def panels(rows: int, columns: int, width: float, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
     "A figure and its axes, row by row."
-    figure = Plot(figsize=(width, height), layout="constrained")
+    figure = _Plot(figsize=(width, height), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).ravel())
     for axis in axes:
         axis.spines[["top", "right"]].set_visible(False)

@@ -20,13 +20,13 @@ from .figures import PALETTE, caption, draw_intervals, name_blocks, panels, whis
 from .intervals import MIN_UNITS, Ratio, cell, least_margin, ratio
 
 # %% auto #0
-__all__ = ['ERRORS', 'LITTLE', 'mitigation_table', 'Removal', 'removal', 'mitigation_cells', 'best_removal', 'plot_mitigation']
+__all__ = ['ERRORS', 'LITTLE', 'Removal', 'removal', 'mitigation_cells', 'best_removal', 'plot_mitigation']
 
 # %% ../../nbs/api/analysis/removal.ipynb #3340946c
 ERRORS = ["clean_error", "clean_anchor", "skewed_anchor"]
 
 # %% ../../nbs/api/analysis/removal.ipynb #a4978a60
-def mitigation_table(runs: pd.DataFrame) -> pd.DataFrame:
+def _mitigation_table(runs: pd.DataFrame) -> pd.DataFrame:
     "From rows with `intervention`, `block`, `clean_error`, and that seed's `clean_anchor` and `skewed_anchor` errors."
     grouped = runs.dropna(subset=ERRORS).groupby(["intervention", "block"], sort=False)
     table = grouped[ERRORS].mean().assign(seeds=grouped.size())
@@ -41,14 +41,14 @@ class Removal:
     "The interventions of one setting, with their intervals."
 
     runs: pd.DataFrame
-    table: pd.DataFrame  # `mitigation_table`, with the bounds
+    table: pd.DataFrame  # `_mitigation_table`, with the bounds
     shares: dict[tuple[str, int], Ratio]  # by intervention and block, where there is a gap
 
 # %% ../../nbs/api/analysis/removal.ipynb #b9016ae3
 def removal(runs: pd.DataFrame, replicates: np.ndarray, units: float = math.inf) -> Removal:
     "`replicates` is (run, error, draw), for the three `ERRORS` of each run."
     runs, least = runs.reset_index(drop=True), least_margin(units)
-    table, shares, bounds = mitigation_table(runs), {}, []
+    table, shares, bounds = _mitigation_table(runs), {}, []
     if units < MIN_UNITS:
         table["mitigation"] = math.nan
     parts = dict(list(runs.dropna(subset=ERRORS).groupby(["intervention", "block"])))

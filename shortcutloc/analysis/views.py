@@ -19,8 +19,8 @@ from ..common.hashing import digest
 from ..common.messages import InputError, flag
 
 # %% auto #0
-__all__ = ['Blocks', 'Weights', 'EXACT_BLOCKS', 'subsets', 'apply', 'order_weights', 'shapley_weights', 'interaction_matrix',
-           'sample_orders', 'view_weights', 'named_sets']
+__all__ = ['Blocks', 'Weights', 'EXACT_BLOCKS', 'subsets', 'apply', 'order_weights', 'interaction_matrix', 'sample_orders',
+           'view_weights', 'named_sets']
 
 # %% ../../nbs/api/analysis/views.ipynb #c70ad064
 Blocks = tuple[int, ...]
@@ -48,7 +48,7 @@ def order_weights(orders: Sequence[Sequence[int]]) -> Weights:
     return dict(weights)
 
 # %% ../../nbs/api/analysis/views.ipynb #35831062
-def shapley_weights(n_blocks: int) -> Weights:
+def _shapley_weights(n_blocks: int) -> Weights:
     "What `order_weights` gives for all orders, without listing them."
 
     def chance(size: int) -> float:  # that a given `size` blocks come before another one
@@ -82,7 +82,7 @@ def view_weights(n_blocks: int, orders: Sequence[Sequence[int]] = ()) -> dict[st
     single: Weights = {(i,): row for i, row in enumerate(np.eye(n_blocks))}
     views = {"prefix": order_weights([range(n_blocks)]), "single": single}
     if orders or n_blocks <= EXACT_BLOCKS:
-        views["shapley"] = order_weights(orders) if orders else shapley_weights(n_blocks)
+        views["shapley"] = order_weights(orders) if orders else _shapley_weights(n_blocks)
     return views
 
 # %% ../../nbs/api/analysis/views.ipynb #9e3e5aec

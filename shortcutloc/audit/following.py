@@ -30,10 +30,10 @@ from ..training.loop import Learner, fit
 from ..training.recipes import Recipe
 
 # %% auto #0
-__all__ = ['MOST_AREA', 'LEAST_FOLLOW', 'small_network', 'Trials', 'overlap', 'followed', 'Following', 'follow']
+__all__ = ['MOST_AREA', 'LEAST_FOLLOW', 'Trials', 'overlap', 'followed', 'Following', 'follow']
 
 # %% ../../nbs/api/audit/following.ipynb #a248b1e7
-def small_network(sample: Sample) -> nn.Sequential:
+def _small_network(sample: Sample) -> nn.Sequential:
     "A small network that was trained on the pictures that the search may see."
     images = sample.small[~sample.held]
     steps = np.clip(len(images) // 3, 120, 400)
@@ -229,7 +229,7 @@ def follow(sample: Sample, network: nn.Module | None = None) -> Following:
         return Following(
             unmeasured, obstacle="there are too few pictures or groups to search on some and measure on others"
         )
-    images, network = (sample.small, small_network(sample)) if network is None else (sample.images, network)
+    images, network = (sample.small, _small_network(sample)) if network is None else (sample.images, network)
     right = predict(network, images).argmax(1) == labels
     accuracy = _balanced_accuracy(right[held], labels[held], units[held])
     if accuracy.low <= 1 / len(set(labels[held])) or min(len(set(labels[right & side])) for side in (held, ~held)) < 2:

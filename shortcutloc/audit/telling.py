@@ -23,8 +23,7 @@ from ..data.transplants import Box, blur
 
 # %% auto #0
 __all__ = ['BORDER', 'LEAST_BORDER_AUC', 'border_features', 'region_features', 'palette_features', 'grain_features',
-           'features_of', 'linear_scores', 'area_under', 'best_class', 'with_auc', 'part_scores', 'best_window',
-           'picture_findings']
+           'features_of', 'linear_scores', 'area_under', 'with_auc', 'picture_findings']
 
 # %% ../../nbs/api/audit/telling.ipynb #627beabd
 BORDER = 1 / 16
@@ -87,7 +86,7 @@ def area_under(scores: np.ndarray, members: np.ndarray, units: np.ndarray) -> Sh
     return share_of(auc(np.stack([0 * scores, scores], 1), members.astype(int)), count)
 
 # %% ../../nbs/api/audit/telling.ipynb #ba43c047
-def best_class(scores: np.ndarray, labels: np.ndarray) -> tuple[int, float]:
+def _best_class(scores: np.ndarray, labels: np.ndarray) -> tuple[int, float]:
     "The class that its column of `scores` tells best, and that AUC. Tiny classes come last."
     members = labels[:, None] == np.arange(scores.shape[1])
     inside, outside = members.sum(0), (~members).sum(0)
@@ -100,16 +99,16 @@ def best_class(scores: np.ndarray, labels: np.ndarray) -> tuple[int, float]:
 def with_auc(finding: Clue, scores: np.ndarray, sample: Sample) -> Clue:
     "The finding with the class that `scores` tell best, and its AUC on the pictures that the search did not see."
     labels, held = sample.images.labels, sample.held
-    label, _ = best_class(scores[~held], labels[~held])
+    label, _ = _best_class(scores[~held], labels[~held])
     return replace(finding, label=label, auc=area_under(scores[held, label], labels[held] == label, sample.units[held]))
 
 # %% ../../nbs/api/audit/telling.ipynb #ae4ece84
-def part_scores(sample: Sample, describe: Callable[[Tensor], Tensor]) -> np.ndarray:
+def _part_scores(sample: Sample, describe: Callable[[Tensor], Tensor]) -> np.ndarray:
     "Class scores from one part of each picture."
     return linear_scores(features_of(sample, describe), sample.images.labels, ~sample.held)
 
 # %% ../../nbs/api/audit/telling.ipynb #38e05147
-def best_window(sample: Sample) -> Box:
+def _best_window(sample: Sample) -> Box:
     "The window of a 4 x 4 grid that tells a class best in the search."
     windows = [Box(left / 4, top / 4, 1 / 4, 1 / 4) for top in range(4) for left in range(4)]
     searched = replace(sample, small=sample.small[~sample.held])
@@ -117,7 +116,7 @@ def best_window(sample: Sample) -> Box:
 
     def telling(window: Box) -> float:
         features = features_of(searched, partial(region_features, [window]))
-        return best_class(linear_scores(features, labels, even)[~even], labels[~even])[1]
+        return _best_class(linear_scores(features, labels, even)[~even], labels[~even])[1]
 
     return max(windows, key=telling)
 
@@ -128,12 +127,12 @@ LEAST_BORDER_AUC = 0.8
 def picture_findings(sample: Sample, following: Following) -> list[Clue]:
     "The parts that were transplanted, the best window if it lies elsewhere, and the border, each with its AUC."
     parts: list[Any] = list(following.findings)
-    window = best_window(sample)
+    window = _best_window(sample)
     if not any(found.kind == "region" and overlap([window], found.moves) for found in parts):
         parts.append(followed("region", [window], following.trials))
     describers = {"palette": palette_features, "grain": grain_features, "border": border_features}
     *told, border = (
-        with_auc(found, part_scores(sample, describers.get(found.kind, partial(region_features, found.moves))), sample)
+        with_auc(found, _part_scores(sample, describers.get(found.kind, partial(region_features, found.moves))), sample)
         for found in [*parts, Clue("border", "border")]
     )
     return [*told, replace(border, flagged=border.auc.low > LEAST_BORDER_AUC)]

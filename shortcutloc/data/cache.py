@@ -28,7 +28,7 @@ from ..common.messages import InputError, flag, progress, some
 from .pictures import MAX_PIXELS, Pictures, stamp, survey, to_rgb, white_level
 
 # %% auto #0
-__all__ = ['CACHE_FORMAT', 'cache_folder', 'Slots', 'Source', 'to_device', 'decode']
+__all__ = ['CACHE_FORMAT', 'cache_folder', 'Source', 'to_device', 'decode']
 
 # %% ../../nbs/api/data/cache.ipynb #d9a8f7fa
 CACHE_FORMAT = 1
@@ -66,7 +66,7 @@ def _check_room(folder: Path, needed: int) -> None:
         raise InputError(f"The cache needs {need}, more than is free in {folder}. Choose another {flag('cache')}.")
 
 # %% ../../nbs/api/data/cache.ipynb #17036679
-class Slots:
+class _Slots:
     "Equal arrays, one for each picture, in a folder or (with none) in memory."
 
     def __init__(self, folder: Path | None, count: int, shape: tuple[int, ...], dtype: type) -> None:
@@ -137,7 +137,7 @@ def to_device(values: np.ndarray | Tensor, device: torch.device | str) -> Tensor
     return tensor.to(device)
 
 # %% ../../nbs/api/data/cache.ipynb #e8605f7e
-def _fill_from(pictures: Pictures, slots: Slots, rows: np.ndarray, convert: Callable, title: str) -> None:
+def _fill_from(pictures: Pictures, slots: _Slots, rows: np.ndarray, convert: Callable, title: str) -> None:
     "Fill slots with converted pictures, and name every picture that could not be read."
     failures: dict[int, str] = {}
 
@@ -178,11 +178,11 @@ def decode(
     def convert(picture: Image.Image) -> np.ndarray:
         return np.asarray(to_rgb(picture, level).resize(shape[::-1], Image.Resampling.BILINEAR))
 
-    headers = Slots(folder("headers"), len(pictures.names), (3,), np.float32)
+    headers = _Slots(folder("headers"), len(pictures.names), (3,), np.float32)
     _fill_from(pictures, headers, rows, survey, "Checking pictures")
     peak = float(headers.values[rows, 2].max())
     level = white or (white_level(peak) if peak >= 0 else 255)
-    slots = Slots(folder(shape, level), len(pictures.names), (*shape, 3), np.uint8)
+    slots = _Slots(folder(shape, level), len(pictures.names), (*shape, 3), np.uint8)
     _fill_from(pictures, slots, rows, convert, "Decoding pictures")
     aspects = np.asarray(headers.values[:, 1] / np.maximum(headers.values[:, 0], 1))
     return Source(slots.values, aspects, slots.hashes, pictures, level, cache)

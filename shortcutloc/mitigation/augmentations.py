@@ -18,10 +18,10 @@ from .jobs import METHODS, Job, Method
 from ..training.loop import Objective
 
 # %% auto #0
-__all__ = ['Mixing', 'Mixup', 'CutMix', 'Jitter', 'BrightnessJitter', 'ColourJitter']
+__all__ = ['Mixup', 'CutMix', 'BrightnessJitter', 'ColourJitter']
 
 # %% ../../nbs/api/mitigation/augmentations.ipynb #744493ef
-class Mixing(Objective):
+class _Mixing(Objective):
     def __init__(self, kind: str, classes: int, alpha: float) -> None:
         from torchvision.transforms import v2
 
@@ -32,25 +32,29 @@ class Mixing(Objective):
         inputs, targets = self.mix(batch.inputs[0], batch.labels)
         return F.cross_entropy(network(inputs), targets)
 
-# %% ../../nbs/api/mitigation/augmentations.ipynb #5c13617f
+# %% ../../nbs/api/mitigation/augmentations.ipynb #1a947210
 @METHODS.register("mixup")
 @dataclass
 class Mixup(Method):
+    "Train on blends of two images and of their labels."
+
     kind: ClassVar[str] = "MixUp"
     tune_over = {"alpha": (0.2, 1.0, 4.0)}
     alpha: float = 1.0
 
     def fit(self, job: Job) -> nn.Sequential:
-        return job.train(objective=Mixing(self.kind, job.classes, self.alpha))
+        return job.train(objective=_Mixing(self.kind, job.classes, self.alpha))
 
-# %% ../../nbs/api/mitigation/augmentations.ipynb #2a10ac1d
+# %% ../../nbs/api/mitigation/augmentations.ipynb #d47b8fb6
 @METHODS.register("cutmix")
 @dataclass
 class CutMix(Mixup):
+    "Train with a part of one image pasted into another."
+
     kind = "CutMix"
 
 # %% ../../nbs/api/mitigation/augmentations.ipynb #bba64896
-class Jitter(Objective):
+class _Jitter(Objective):
     def __init__(self, view: View, loss: Objective | None = None, **amounts: float) -> None:
         from torchvision.transforms import v2
 
@@ -68,21 +72,25 @@ class Jitter(Objective):
     def forward(self, network: nn.Module, batch: Batch) -> Tensor:
         return self.loss(network, replace(batch, inputs=(self.jittered(batch.inputs[0]),)))
 
-# %% ../../nbs/api/mitigation/augmentations.ipynb #67cac3e1
+# %% ../../nbs/api/mitigation/augmentations.ipynb #26f7efec
 @METHODS.register("brightness-jitter")
 @dataclass
 class BrightnessJitter(Method):
+    "Train with a random brightness."
+
     data_only = True
     tune_over = {"amount": (0.2, 0.4, 0.8)}
     amount: float = 0.4
 
     def fit(self, job: Job) -> nn.Sequential:
-        return job.train(objective=Jitter(job.images.view, job.loss_on(job.images), brightness=self.amount))
+        return job.train(objective=_Jitter(job.images.view, job.loss_on(job.images), brightness=self.amount))
 
-# %% ../../nbs/api/mitigation/augmentations.ipynb #f7e8d911
+# %% ../../nbs/api/mitigation/augmentations.ipynb #5374eea7
 @METHODS.register("colour-jitter", "color-jitter")
 @dataclass
 class ColourJitter(Method):
+    "Train with random colours."
+
     data_only = True
     tune_over = {"amount": (0.2, 0.4, 0.8)}
     amount: float = 0.4
@@ -90,4 +98,4 @@ class ColourJitter(Method):
 
     def fit(self, job: Job) -> nn.Sequential:
         amounts = dict.fromkeys(["brightness", "contrast", "saturation"], self.amount)
-        return job.train(objective=Jitter(job.images.view, job.loss_on(job.images), hue=self.hue, **amounts))
+        return job.train(objective=_Jitter(job.images.view, job.loss_on(job.images), hue=self.hue, **amounts))

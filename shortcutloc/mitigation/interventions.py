@@ -13,7 +13,7 @@ from .jobs import Job
 from ..training.recipes import Recipe
 
 # %% auto #0
-__all__ = ['SCALINGS', 'INTERVENTIONS', 'scaled_groups', 'intervene_on']
+__all__ = ['SCALINGS', 'INTERVENTIONS', 'intervene_on']
 
 # %% ../../nbs/api/mitigation/interventions.ipynb #f67270f9
 SCALINGS = {
@@ -25,7 +25,7 @@ SCALINGS = {
 INTERVENTIONS = [*SCALINGS, "freeze"]
 
 # %% ../../nbs/api/mitigation/interventions.ipynb #3b502376
-def scaled_groups(network: nn.Sequential, recipe: Recipe, block: int, intervention: str) -> list[dict[str, Any]]:
+def _scaled_groups(network: nn.Sequential, recipe: Recipe, block: int, intervention: str) -> list[dict[str, Any]]:
     "The optimizer's parameter groups, one for each block."
     name, factor = SCALINGS[intervention]
     return [
@@ -39,7 +39,7 @@ def intervene_on(job: Job, intervention: str, block: int) -> nn.Sequential:
     "The job's network, trained with an intervention."
     network, recipe = job.network(), job.recipe
     if intervention != "freeze":
-        return job.train(network, groups=scaled_groups(network, recipe, block, intervention))
+        return job.train(network, groups=_scaled_groups(network, recipe, block, intervention))
 
     def constant(factor: float) -> dict[str, Any]:
         return {"phase": "initial", "epochs": 1, "warmup": 0, "lr": recipe.lr * factor, "min_lr": recipe.lr * factor}

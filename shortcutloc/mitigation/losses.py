@@ -26,12 +26,14 @@ from ..training.loop import Objective
 
 # %% auto #0
 __all__ = ['SpectralDecoupling', 'MarginControl', 'missing_groups', 'even_weights', 'even_subset', 'BalancedERM', 'SubG',
-           'WorstGroups', 'GroupDRO', 'pooled', 'head_for', 'Reversal', 'GRL', 'Sieve', 'SIFER', 'FromFailure', 'LfF']
+           'GroupDRO', 'pooled', 'GRL', 'SIFER', 'LfF']
 
-# %% ../../nbs/api/mitigation/losses.ipynb #86e16604
+# %% ../../nbs/api/mitigation/losses.ipynb #468f3edb
 @METHODS.register("sd")
 @dataclass
 class SpectralDecoupling(Method):
+    "Penalize the logits, and not the weights."
+
     tune_over = {"strength": (0.01, 0.1, 1.0)}
     strength: float = 0.1
 
@@ -41,10 +43,12 @@ class SpectralDecoupling(Method):
     def fit(self, job: Job) -> nn.Sequential:
         return job.train(objective=self.objective(), weight_decay=0)
 
-# %% ../../nbs/api/mitigation/losses.ipynb #a0fc290f
+# %% ../../nbs/api/mitigation/losses.ipynb #516d5c2b
 @METHODS.register("margin-control")
 @dataclass
 class MarginControl(Method):
+    "Penalize large margins."
+
     tune_over = {"strength": (0.01, 0.1, 1.0)}
     strength: float = 0.1
 
@@ -58,29 +62,35 @@ def missing_groups(images: Images, job: Job, kind: str = "training") -> str:
     missing = possible - len(set(images.groups))
     return f"Could not balance {missing:,} of {possible:,} groups: no {kind} picture." if missing else ""
 
-# %% ../../nbs/api/mitigation/losses.ipynb #c1e72a22
+# %% ../../nbs/api/mitigation/losses.ipynb #6e0af08b
 def even_weights(groups: np.ndarray) -> np.ndarray:
+    "A weight for each image, so that every group weighs the same."
     return 1 / np.bincount(groups)[groups]
 
-# %% ../../nbs/api/mitigation/losses.ipynb #0028ee4a
+# %% ../../nbs/api/mitigation/losses.ipynb #32d2eb79
 def even_subset(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    "The positions of a random subset with equal groups."
     members = [np.flatnonzero(groups == group) for group in np.unique(groups)]
     return np.sort(np.concatenate([rng.permutation(each)[: min(map(len, members))] for each in members]))
 
-# %% ../../nbs/api/mitigation/losses.ipynb #1cbea0ee
+# %% ../../nbs/api/mitigation/losses.ipynb #691dfa7d
 @METHODS.register("balanced-erm")
 @dataclass
 class BalancedERM(Method):
+    "Draw every group equally often."
+
     needs_attributes = data_only = True
 
     def fit(self, job: Job) -> nn.Sequential:
         job.idle = missing_groups(job.images, job)
         return job.train(weights=even_weights(job.images.groups))
 
-# %% ../../nbs/api/mitigation/losses.ipynb #9dacf8ae
+# %% ../../nbs/api/mitigation/losses.ipynb #7d994a00
 @METHODS.register("subg")
 @dataclass
 class SubG(Method):
+    "Cut every group down to the smallest."
+
     needs_attributes = data_only = True
 
     def fit(self, job: Job) -> nn.Sequential:
@@ -90,7 +100,7 @@ class SubG(Method):
         return job.train(images=job.images[np.resize(kept, len(job.images))])
 
 # %% ../../nbs/api/mitigation/losses.ipynb #6b6ea33d
-class WorstGroups(Objective):
+class _WorstGroups(Objective):
     groups: Tensor
     weights: Tensor
 
@@ -109,10 +119,12 @@ class WorstGroups(Objective):
         self.weights = (self.weights.log() + self.rate * losses.detach()).softmax(0)
         return (self.weights * losses).sum()
 
-# %% ../../nbs/api/mitigation/losses.ipynb #9d2be019
+# %% ../../nbs/api/mitigation/losses.ipynb #6b5ddec2
 @METHODS.register("groupdro")
 @dataclass
 class GroupDRO(Method):
+    "Weight the groups with the highest loss up."
+
     needs_attributes = True
     tune_over = {"rate": (0.001, 0.01, 0.1)}
     rate: float = 0.01
@@ -120,7 +132,7 @@ class GroupDRO(Method):
     def fit(self, job: Job) -> nn.Sequential:
         job.idle = missing_groups(job.images, job)
         groups = job.images.groups
-        return job.train(objective=WorstGroups(groups, self.rate), weights=even_weights(groups))
+        return job.train(objective=_WorstGroups(groups, self.rate), weights=even_weights(groups))
 
 # %% ../../nbs/api/mitigation/losses.ipynb #aec1a8ea
 def _window_means(features: Tensor, side: int) -> Tensor:
@@ -138,13 +150,13 @@ def pooled(features: Tensor, side: int = 1) -> Tensor:
     return features.mean(1) if features.ndim == 3 else features
 
 # %% ../../nbs/api/mitigation/losses.ipynb #55f44a9a
-def head_for(network: nn.Sequential, blocks: int, job: Job, outputs: int, side: int = 1) -> nn.Linear:
+def _head_for(network: nn.Sequential, blocks: int, job: Job, outputs: int, side: int = 1) -> nn.Linear:
     "A linear head on the output of the first `blocks` blocks."
     with evaluating(network), seeded(job.seed, "head"):
         return nn.Linear(pooled(network[:blocks](job.images[:2].inputs(job.device)), side).shape[1], outputs)
 
 # %% ../../nbs/api/mitigation/losses.ipynb #e4ae1f51
-class Reversal(Objective):
+class _Reversal(Objective):
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
         self.head = head
@@ -155,18 +167,20 @@ class Reversal(Objective):
         adversary = F.cross_entropy(self.head(pooled(reversed_)), batch.attributes + 1)  # 0 stands for no cue
         return F.cross_entropy(network[-1](features), batch.labels) + adversary
 
-# %% ../../nbs/api/mitigation/losses.ipynb #b07917f2
+# %% ../../nbs/api/mitigation/losses.ipynb #3937a2e1
 @METHODS.register("grl")
 @dataclass
 class GRL(Method):
+    "Hide the attribute from a second head."
+
     needs_attributes = True
 
     def fit(self, job: Job) -> nn.Sequential:
         network = job.network()
-        return job.train(network, objective=Reversal(head_for(network, -1, job, job.images.attributes.max() + 2)))
+        return job.train(network, objective=_Reversal(_head_for(network, -1, job, job.images.attributes.max() + 2)))
 
 # %% ../../nbs/api/mitigation/losses.ipynb #cd42263d
-class Sieve(Objective):
+class _Sieve(Objective):
     def __init__(self, head: nn.Module, blocks: int, every: int, rate: float) -> None:
         super().__init__()
         self.head, self.blocks, self.every, self.rate = head, blocks, every, rate
@@ -182,10 +196,12 @@ class Sieve(Objective):
         auxiliary = F.cross_entropy(self.head(pooled(features.detach(), 4)), batch.labels)
         return F.cross_entropy(network[self.blocks :](features), batch.labels) + auxiliary
 
-# %% ../../nbs/api/mitigation/losses.ipynb #0061106d
+# %% ../../nbs/api/mitigation/losses.ipynb #bb239500
 @METHODS.register("sifer")
 @dataclass
 class SIFER(Method):
+    "Make early blocks forget what a shallow head can use."
+
     tune_over = {"rate": (0.001, 0.01, 0.1)}
     block: int = 1  # the head reads this block's output
     every: int = 5
@@ -198,11 +214,11 @@ class SIFER(Method):
 
     def fit(self, job: Job) -> nn.Sequential:
         network = job.network()
-        head = head_for(network, self.block + 1, job, job.classes, side=4)
-        return job.train(network, objective=Sieve(head, self.block + 1, self.every, self.rate))
+        head = _head_for(network, self.block + 1, job, job.classes, side=4)
+        return job.train(network, objective=_Sieve(head, self.block + 1, self.every, self.rate))
 
 # %% ../../nbs/api/mitigation/losses.ipynb #db7e2736
-class FromFailure(Objective):
+class _FromFailure(Objective):
     losses: Tensor  # smoothed, for the biased and the kept network and for each image; 0 until it is seen
     labels: Tensor
 
@@ -223,13 +239,15 @@ class FromFailure(Objective):
         generalized = (1 - torch.exp(-self.q * biased)) / self.q
         return generalized.mean() + (scaled[0] / (scaled.sum(0) + 1e-8) * kept).mean()
 
-# %% ../../nbs/api/mitigation/losses.ipynb #03d89134
+# %% ../../nbs/api/mitigation/losses.ipynb #428b4916
 @METHODS.register("lff")
 @dataclass
 class LfF(Method):
+    "Weight up what a biased network fails on."
+
     tune_over = {"q": (0.3, 0.7, 0.9)}
     q: float = 0.7
     smoothing: float = 0.7
 
     def fit(self, job: Job) -> nn.Sequential:
-        return job.train(objective=FromFailure(job.network(), job.images.labels, self.q, self.smoothing))
+        return job.train(objective=_FromFailure(job.network(), job.images.labels, self.q, self.smoothing))

@@ -23,10 +23,10 @@ from ..training.hardware import autocast
 from ..training.loop import Objective
 
 # %% auto #0
-__all__ = ['last_linear', 'cuts_of', 'retrain_from', 'dfr_of']
+__all__ = ['cuts_of', 'retrain_from', 'dfr_of']
 
 # %% ../../nbs/api/mitigation/retraining.ipynb #04b163b7
-def last_linear(network: nn.Sequential, classes: int) -> nn.Linear | None:
+def _last_linear(network: nn.Sequential, classes: int) -> nn.Linear | None:
     "The layer that gives the class scores, if it is linear and has a bias."
     layers = [layer for layer in network[-1].modules() if list(layer.parameters(recurse=False))]
     if not layers or not isinstance(head := layers[-1], nn.Linear) or head.bias is None:
@@ -85,7 +85,7 @@ def cuts_of(network: nn.Sequential) -> list[int]:
 def retrain_from(job: Job, block: int, strata: np.ndarray) -> nn.Sequential:
     "A copy of the job's network, with the blocks from `block` on retrained on the job's images."
     network = job.network()
-    head = last_linear(network, job.classes)
+    head = _last_linear(network, job.classes)
     if head is None or {*network[block:].parameters()} != {*head.parameters()}:
         sizes = np.unique(strata, return_counts=True)[1]
         weights = even_weights(strata) if sizes.max() > 1.25 * sizes.min() else None  # else each picture once an epoch
@@ -99,7 +99,7 @@ def retrain_from(job: Job, block: int, strata: np.ndarray) -> nn.Sequential:
 def dfr_of(job: Job, held_out: Images, strata: np.ndarray) -> nn.Sequential | None:
     "A copy of the job's network after DFR, if it has a linear head."
     network = job.network()
-    if (head := last_linear(network, job.classes)) is None:
+    if (head := _last_linear(network, job.classes)) is None:
         return None
     sizes = np.unique(strata, return_counts=True)[1]
     refits = min(DFR.refits, 1 + round(5 * (sizes.max() / sizes.min() - 1)))

@@ -28,16 +28,18 @@ from .losses import even_subset, missing_groups
 from ..training.evaluation import predict
 
 # %% auto #0
-__all__ = ['upweighted', 'JTT', 'xgradcam', 'salient', 'MaskTune', 'refit_head', 'set_head', 'DFR']
+__all__ = ['JTT', 'xgradcam', 'MaskTune', 'refit_head', 'set_head', 'DFR']
 
 # %% ../../nbs/api/mitigation/stages.ipynb #da7170df
-def upweighted(scores: np.ndarray, labels: np.ndarray, factor: float) -> np.ndarray:
+def _upweighted(scores: np.ndarray, labels: np.ndarray, factor: float) -> np.ndarray:
     return np.where(scores.argmax(1) != labels, float(factor), 1.0)
 
-# %% ../../nbs/api/mitigation/stages.ipynb #2d25fdda
+# %% ../../nbs/api/mitigation/stages.ipynb #80169628
 @METHODS.register("jtt")
 @dataclass
 class JTT(Method):
+    "Train again, with a first network's mistakes drawn more often."
+
     tune_over = {"upweight": (5, 20, 50)}
     upweight: float = 50
     first: float = 0.2  # the first stage's share of the epochs
@@ -51,7 +53,7 @@ class JTT(Method):
         if count == 0:
             job.idle = "Nothing was upweighted: the error set is empty."
             warn("JTT's first stage made no mistakes, so JTT is plain ERM here. Lower its option `first`.")
-        return job.train(weights=upweighted(scores, job.images.labels, self.upweight))
+        return job.train(weights=_upweighted(scores, job.images.labels, self.upweight))
 
 # %% ../../nbs/api/mitigation/stages.ipynb #b65cbae8
 def _as_map(tokens: Tensor) -> Tensor:
@@ -108,16 +110,18 @@ def xgradcam(network: nn.Module, inputs: Tensor) -> Tensor:
     return (weights * activation).sum(1, keepdim=True).relu()
 
 # %% ../../nbs/api/mitigation/stages.ipynb #25611870
-def salient(heat: Tensor) -> Tensor:
+def _salient(heat: Tensor) -> Tensor:
     "Where the heat exceeds the mean of the image's positive values by two standard deviations."
     positive = heat.where(heat > 0, math.nan).flatten(1)
     mean = positive.nanmean(1, keepdim=True)
     return heat > (mean + 2 * (positive - mean).square().nanmean(1, keepdim=True).sqrt())[..., None, None]
 
-# %% ../../nbs/api/mitigation/stages.ipynb #17f1c9ed
+# %% ../../nbs/api/mitigation/stages.ipynb #feabb574
 @METHODS.register("masktune")
 @dataclass
 class MaskTune(Method):
+    "Fine-tune with the salient pixels masked."
+
     tune_over = {"tuning": (0.1, 0.25, 0.5)}
     tuning: float = 0.25  # its share of the epochs, at a tenth of the rate
 
@@ -133,7 +137,7 @@ class MaskTune(Method):
         def masked(chunk: Images, start: int) -> Tensor:
             pixels = chunk.pixels(job.device)
             heat = xgradcam(network, view.standardize(resize(pixels, view.size)).contiguous())
-            return pixels * ~salient(F.interpolate(heat, pixels.shape[2:], mode="bilinear"))
+            return pixels * ~_salient(F.interpolate(heat, pixels.shape[2:], mode="bilinear"))
 
         with job.timing("cleaning"):
             images = job.images.rewritten(masked, "Masking")
@@ -163,10 +167,12 @@ def set_head(head: nn.Linear, weight: np.ndarray, bias: np.ndarray) -> None:
     parts = [part if len(part) == head.out_features else np.diff(part, axis=0) for part in (weight, bias)]
     head.load_state_dict(dict(zip(("weight", "bias"), map(torch.tensor, parts))))
 
-# %% ../../nbs/api/mitigation/stages.ipynb #781a142a
+# %% ../../nbs/api/mitigation/stages.ipynb #7456fc69
 @METHODS.register("dfr")
 @dataclass
 class DFR(Method):
+    "Fit the last layer again, on held-out data with equal groups."
+
     needs_attributes = True
     tune_over = {"c": (0.01, 0.1, 1.0)}
     c: float = 1.0  # the inverse strength of the L1 penalty

@@ -24,7 +24,7 @@ from .origins import with_origin
 from .outputs import class_scores, with_scores
 
 # %% auto #0
-__all__ = ['Ref', 'Step', 'Block', 'check_untied', 'cut_at', 'timm_cuts', 'cut_up', 'checked_blocks', 'split', 'layer_names']
+__all__ = ['Ref', 'Step', 'Block', 'check_untied', 'cut_up', 'checked_blocks', 'split', 'layer_names']
 
 # %% ../../nbs/api/networks/cutting.ipynb #e0015c08
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ def check_untied(blocks: Iterable[nn.Module]) -> None:
                 raise InputError(f"A weight is tied across blocks: {tie}. Put both in one block, or untie them.")
 
 # %% ../../nbs/api/networks/cutting.ipynb #be000693
-def cut_at(model: nn.Module, cuts: Sequence[str]) -> nn.Sequential:
+def _cut_at(model: nn.Module, cuts: Sequence[str]) -> nn.Sequential:
     "A copy of `model` as blocks. A new block starts at each of the modules named in `cuts`."
     known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     cuts = [choose(name.strip(), sorted(known, key=lambda name: name.count(".")), "module") for name in cuts]
@@ -235,7 +235,7 @@ def _stage_cuts(model: nn.Module) -> list[str]:
     return cuts
 
 # %% ../../nbs/api/networks/cutting.ipynb #cc80ddd3
-def timm_cuts(model: nn.Module) -> list[str]:
+def _timm_cuts(model: nn.Module) -> list[str]:
     "The cuts of a timm model that has none given."
     head = cast(dict, model.pretrained_cfg).get("classifier")
     stages = _stage_cuts(model)
@@ -272,7 +272,7 @@ def cut_up(model: nn.Module, cuts: str | Sequence[str] | None) -> nn.Sequential:
     if cuts is None and not hasattr(model, "pretrained_cfg"):
         children = some((name for name, _ in model.named_children()), 20)
         raise InputError(f"Name the modules at which blocks start, with {flag('cuts')}. Its top ones are: {children}.")
-    return cut_at(model, timm_cuts(model) if cuts is None else cuts.split(",") if isinstance(cuts, str) else cuts)
+    return _cut_at(model, _timm_cuts(model) if cuts is None else cuts.split(",") if isinstance(cuts, str) else cuts)
 
 # %% ../../nbs/api/networks/cutting.ipynb #3d861221
 def checked_blocks(

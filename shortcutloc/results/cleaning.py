@@ -26,7 +26,7 @@ from ..mitigation.silverlining import Finding, describe, sample_of
 from .pages import Page, Result, Section
 
 # %% auto #0
-__all__ = ['Cleaning', 'check_warnings', 'Fitted', 'cleaning_result']
+__all__ = ['Cleaning', 'Fitted', 'cleaning_result']
 
 # %% ../../nbs/api/results/cleaning.ipynb #33ede206
 @dataclass(frozen=True, repr=False)
@@ -58,7 +58,7 @@ def _fallen(checks: pd.DataFrame) -> pd.Series:
     return drop >= (1 - checks["before"]).clip(lower=0.02)
 
 # %% ../../nbs/api/results/cleaning.ipynb #8f778843
-def check_warnings(checks: pd.DataFrame, idle: bool) -> list[str]:
+def _check_warnings(checks: pd.DataFrame, idle: bool) -> list[str]:
     "A warning for each part that cleaning has not helped, and for a tint that is left."
     texts = []
     for _, row in checks.assign(fallen=_fallen(checks)).query("after > chance").iterrows():
@@ -190,7 +190,7 @@ def cleaning_result(data: Data, fitted: Fitted, seed: int, written: str = "") ->
     "Check the cleaner on `data`, and put it all on a page. `written` tells of the copy."
     cleaner, sample = fitted.cleaner, sample_of(data.train.skewed, seed)
     checks = check_cleaner(cleaner, sample, seed)
-    warned = check_warnings(checks, cleaner.idle)
+    warned = _check_warnings(checks, cleaner.idle)
     lead = {
         "Data": " ".join(repr(data).splitlines()),
         "Evidence": describe(fitted.findings) or "Not searched for: a saved cleaner was applied.",

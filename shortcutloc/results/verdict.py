@@ -21,8 +21,8 @@ from ..common.identity import ANCHORS
 from ..common.messages import some
 
 # %% auto #0
-__all__ = ['Subject', 'subject_of', 'interval_of', 'shortage', 'gap_margin', 'how_large', 'main_view', 'claims_of', 'where',
-           'verdict_of', 'how_sure', 'unlearned_seeds', 'cautions']
+__all__ = ['Subject', 'subject_of', 'interval_of', 'shortage', 'how_large', 'main_view', 'where', 'verdict_of', 'how_sure',
+           'unlearned_seeds', 'cautions']
 
 # %% ../../nbs/api/results/verdict.ipynb #08ca929a
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ def shortage(found: Spread | Ratio, margin: float, subject: Subject) -> str:
     return f"{short} {'is' if seeds == found.seeds else 'are'} short: about {' and '.join(more.values())} would {goal}."
 
 # %% ../../nbs/api/results/verdict.ipynb #aa061024
-def gap_margin(gap: Spread) -> float:
+def _gap_margin(gap: Spread) -> float:
     "The precision at which a difference in error of this size would be shown, or shown to be small."
     return max(gap.mean, SMALL - gap.mean) * 2 / 3
 
-# %% ../../nbs/api/results/verdict.ipynb #68fa167e
+# %% ../../nbs/api/results/verdict.ipynb #a9061ff7
 def how_large(found: Estimates, subject: Subject) -> str:
     "The gap, and which of the three outcomes it has."
     if (anchors := anchor_errors(found.errors, METRICS[subject.metric]).dropna()).empty:
@@ -93,7 +93,7 @@ def how_large(found: Estimates, subject: Subject) -> str:
     opening = "There is not enough data to tell whether there is a shortcut."
     if gap.mean <= 0 and found.units >= MIN_UNITS:
         opening = "No shortcut was found, but there is not enough data to rule one out."
-    return f"{opening} {text} {shortage(gap, gap_margin(gap), subject)}"
+    return f"{opening} {text} {shortage(gap, _gap_margin(gap), subject)}"
 
 # %% ../../nbs/api/results/verdict.ipynb #5ebc918c
 def main_view(summary: pd.DataFrame) -> pd.DataFrame:
@@ -106,7 +106,7 @@ def main_view(summary: pd.DataFrame) -> pd.DataFrame:
     return summary[:0]
 
 # %% ../../nbs/api/results/verdict.ipynb #2593f2a7
-def claims_of(found: Estimates) -> dict[str, Claim]:
+def _claims_of(found: Estimates) -> dict[str, Claim]:
     "What may be said of each measure. Nothing may, unless the gap is shown."
     if (rows := main_view(found.summary)).empty or outcome(found.gap) is not Outcome.SHOWN:
         return {}
@@ -154,7 +154,7 @@ def _only_jointly(found: Estimates, claims: Mapping[str, Claim], view: str) -> l
 # %% ../../nbs/api/results/verdict.ipynb #ee68762f
 def where(found: Estimates, subject: Subject) -> str:
     "Which blocks carry the gap, that none does, or that the data is too noisy to say."
-    rows, claims = main_view(found.summary), claims_of(found)
+    rows, claims = main_view(found.summary), _claims_of(found)
     if not claims:
         return f"{_no_claims(found, subject)} {_outside(found.summary, [])}".strip()
     view = rows["view"].iloc[0]

@@ -22,7 +22,7 @@ from ..training.hardware import PeakMemory, keep_generators, memory_advice, seed
 from ..training.paired import PairedTrainer
 
 # %% auto #0
-__all__ = ['SUITE', 'SCHEMES', 'Case', 'step_flops', 'matmul_rate', 'time_case']
+__all__ = ['SUITE', 'SCHEMES', 'Case', 'time_case']
 
 # %% ../../nbs/api/runs/timing.ipynb #01a5b72c
 class Case(NamedTuple):
@@ -55,7 +55,7 @@ def _batch(case: Case, device: torch.device | str) -> tuple[Tensor, Tensor, Tens
     return clean, skewed, torch.arange(case.batch_size, device=device) % 10
 
 # %% ../../nbs/api/runs/timing.ipynb #6e5f9aca
-def step_flops(blocks: nn.Sequential, case: Case) -> int:
+def _step_flops(blocks: nn.Sequential, case: Case) -> int:
     "The floating-point operations of one step of all networks."
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -66,7 +66,7 @@ def step_flops(blocks: nn.Sequential, case: Case) -> int:
     return counter.get_total_flops()
 
 # %% ../../nbs/api/runs/timing.ipynb #7f93ba14
-def matmul_rate(device: torch.device, precision: str) -> float:
+def _matmul_rate(device: torch.device, precision: str) -> float:
     "Floating-point operations a second in a large matrix product. On CUDA, float32 may use TF32, as convolutions do."
     side = 2048 if device.type == "cpu" else 8192
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
@@ -97,11 +97,11 @@ def time_case(
             bar.update()
         repeats, times, rates = max(1, round(1 / warm_up)), defaultdict(list), []
         for _ in range(rounds):
-            rates.append(matmul_rate(device, precision))
+            rates.append(_matmul_rate(device, precision))
             for name, step in steps.items():
                 times[name].append(timed(step, device, repeats))
                 bar.update()
-    row |= {"step_seconds": np.median(times["trainer"]), "gflop": step_flops(blocks, case) / 1e9}
+    row |= {"step_seconds": np.median(times["trainer"]), "gflop": _step_flops(blocks, case) / 1e9}
     for name in list(makers)[1:]:
         ratios = np.divide(times[name], times["trainer"])
         row |= {f"vs_{name}": np.median(ratios), f"vs_{name}_low": ratios.min(), f"vs_{name}_high": ratios.max()}

@@ -19,7 +19,7 @@ from ..mitigation.losses import even_weights
 from .scoring import units_of
 
 # %% auto #0
-__all__ = ['AS_IT_IS', 'Graded', 'moves_in', 'Twins', 'twins_for']
+__all__ = ['AS_IT_IS', 'Graded', 'Twins', 'twins_for']
 
 # %% ../../nbs/api/runs/twins.ipynb #2498ac27
 @dataclass(frozen=True, eq=False)
@@ -68,12 +68,12 @@ AS_IT_IS = "as it is"
 
 
 def _as_it_is(data: Data) -> Images:
-    if moves_in(data):
+    if _moves_in(data):
         return replace(data.test.clean, paint=None)
     return data.whole_test if data.settings["skew"] == "sampling" else data.test.skewed
 
 # %% ../../nbs/api/runs/twins.ipynb #2ac5b5b7
-def moves_in(data: Data) -> list[Move]:
+def _moves_in(data: Data) -> list[Move]:
     "The transplants that make the data's twins, if nothing else does."
     return moves_of(data.options.skew) if data.options.skew and data.paired else []
 
@@ -123,6 +123,6 @@ class Twins:
 def twins_for(data: Data) -> Twins:
     "From data with a skew or an attribute."
     train, val, chosen_on = _parted(data)
-    if moves := moves_in(data):
+    if moves := _moves_in(data):
         train = replace(train, images=fresh_twins(replace(train.images, paint=None), moves))
     return Twins(train, val, _tests(data), chosen_on, _balance_warnings(data, train) + _thin_warnings(train, val))

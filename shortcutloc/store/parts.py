@@ -21,8 +21,8 @@ from .folders import Damaged, Run, read_stored_table
 from .record import Record
 
 # %% auto #0
-__all__ = ['GRAPH_FILE', 'weights_path', 'is_stored_whole', 'SavedNetwork', 'card_of', 'saved_network', 'model_files',
-           'model_json', 'check_files']
+__all__ = ['GRAPH_FILE', 'weights_path', 'is_stored_whole', 'SavedNetwork', 'saved_network', 'model_files', 'model_json',
+           'check_files']
 
 # %% ../../nbs/api/store/parts.ipynb #c42c4e3a
 def weights_path(run: Run, network: NetworkId) -> Path:
@@ -59,7 +59,7 @@ class SavedNetwork:
     graph: Path | None = None
 
 # %% ../../nbs/api/store/parts.ipynb #19fb564c
-def card_of(record: Record) -> Card:
+def _card_of(record: Record) -> Card:
     "The card of a run's networks."
     settings = record.settings
     centre = {"waterbirds": 224 / 256, "celeba": 1.0}.get(settings.get("preset", ""))
@@ -75,7 +75,7 @@ def saved_network(run: Run, network: NetworkId) -> SavedNetwork:
     anchor = None if whole else weights_path(run, NetworkId(network.anchor))
     blocks = network.shared if network.shared and anchor and record.settings["norm_stats"] == "anchor" else ()
     outputs, weights = run.predictions(network)["probe"], weights_path(run, network)
-    return SavedNetwork(card_of(record), outputs, weights, anchor, blocks, graph if graph.exists() else None)
+    return SavedNetwork(_card_of(record), outputs, weights, anchor, blocks, graph if graph.exists() else None)
 
 # %% ../../nbs/api/store/parts.ipynb #76ed8111
 def model_files(saved: SavedNetwork) -> dict[str, Path]:

@@ -20,10 +20,10 @@ from ..common.messages import InputError
 from .folders import Run
 
 # %% auto #0
-__all__ = ['default_folder', 'uri_path', 'Store']
+__all__ = ['uri_path', 'Store']
 
 # %% ../../nbs/api/store/stores.ipynb #e42396e9
-def default_folder() -> Path:
+def _default_folder() -> Path:
     "The nearest `mlruns/` at or above the working folder within its project."
     here = Path.cwd()
     above = itertools.takewhile(lambda folder: folder not in (Path.home(), folder.parent), here.parents)
@@ -48,12 +48,12 @@ class Store:
         "From a folder or an MLflow URI; by default `MLFLOW_TRACKING_URI`, or else `mlruns/`."
         if isinstance(store, Store):
             return store
-        given = str(store or os.environ.get("MLFLOW_TRACKING_URI") or default_folder())
+        given = str(store or os.environ.get("MLFLOW_TRACKING_URI") or _default_folder())
         if given.startswith("sqlite:///"):
             file = Path(unquote(given.removeprefix("sqlite:///").partition("?")[0])).expanduser().resolve()
             return cls(file.parent, file)
         if not given.startswith("file:") and ("://" in given or given == "databricks"):
-            return cls(default_folder(), server=given)
+            return cls(_default_folder(), server=given)
         folder = (uri_path(given) if given.startswith("file:") else Path(given)).expanduser().resolve()
         return cls(folder, folder / "mlflow.db")
 

@@ -28,7 +28,7 @@ from ..common.hashing import derive_seed
 from ..common.messages import InputError, flag
 
 # %% auto #0
-__all__ = ['pick_device', 'pick_precision', 'autocast', 'cpu_has_bf16', 'memory_advice', 'free_memory', 'repeating', 'generators',
+__all__ = ['pick_device', 'pick_precision', 'autocast', 'cpu_has_bf16', 'memory_advice', 'free_memory', 'repeating',
            'generator_state', 'seed_device', 'block_seed', 'keep_generators', 'seeded', 'runs_side_by_side',
            'side_by_side', 'PeakMemory', 'Stopwatch', 'timed']
 
@@ -109,7 +109,7 @@ def repeating(wanted: bool) -> Iterator[None]:
         torch.backends.cudnn.deterministic = before
 
 # %% ../../nbs/api/training/hardware.ipynb #9a765300
-def generators(device: torch.device) -> list[torch.Generator]:
+def _generators(device: torch.device) -> list[torch.Generator]:
     "The generators that a layer on `device` may draw from."
     if device.type == "cuda":
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -119,12 +119,12 @@ def generators(device: torch.device) -> list[torch.Generator]:
 # %% ../../nbs/api/training/hardware.ipynb #617eed80
 def generator_state(device: torch.device) -> torch.Tensor:
     "The state of all those generators, to tell whether anything drew from them."
-    return torch.cat([generator.get_state() for generator in generators(device)])
+    return torch.cat([generator.get_state() for generator in _generators(device)])
 
 # %% ../../nbs/api/training/hardware.ipynb #82acc925
 def seed_device(device: torch.device, seed: int) -> None:
     "Seed all those generators."
-    for generator in generators(device):
+    for generator in _generators(device):
         generator.manual_seed(seed)
 
 # %% ../../nbs/api/training/hardware.ipynb #b5bc0314

@@ -32,7 +32,7 @@ from .hardware import autocast, block_seed, keep_generators, memory_advice, seed
 from .recipes import Recipe
 
 # %% auto #0
-__all__ = ['Curves', 'CURVE_POINTS', 'Task', 'HeldSignals', 'checkpoint_seconds', 'fit', 'Objective', 'Learner']
+__all__ = ['Curves', 'CURVE_POINTS', 'Task', 'fit', 'Objective', 'Learner']
 
 # %% ../../nbs/api/training/loop.ipynb #9fb3baaf
 class Task(Protocol):
@@ -49,10 +49,10 @@ class Task(Protocol):
 Curves = dict[str, list[tuple[int, float]]]  # for each loss, the step and the mean since the point before
 
 # %% ../../nbs/api/training/loop.ipynb #e0070330
-class HeldSignals:
+class _HeldSignals:
     "Within this block, signals wait for `release`."
 
-    def __enter__(self) -> HeldSignals:
+    def __enter__(self) -> _HeldSignals:
         self.received: list[int] = []
         names = ("SIGINT", "SIGTERM", "SIGUSR2") if threading.current_thread() is threading.main_thread() else ()
         numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
@@ -83,7 +83,7 @@ class HeldSignals:
 CURVE_POINTS = 200
 
 # %% ../../nbs/api/training/loop.ipynb #a5e10189
-def checkpoint_seconds() -> float:
+def _checkpoint_seconds() -> float:
     "The time between checkpoints."
     return number(os.environ.get("SHORTCUTLOC_CHECKPOINT_SECONDS", 300), "SHORTCUTLOC_CHECKPOINT_SECONDS", zero=True)
 
@@ -110,8 +110,8 @@ def fit(
     start, curves, pending = saved["step"], saved["curves"], saved["pending"]
     if 0 < start < len(batches):
         say(f"{title}: resuming at step {start:,} of {len(batches):,}.")
-    interval, every, last = checkpoint_seconds(), math.ceil(len(batches) / CURVE_POINTS), time.monotonic()
-    with HeldSignals() as signals, memory_advice(), reusing_memory(), progress(len(batches), title, start) as bar:
+    interval, every, last = _checkpoint_seconds(), math.ceil(len(batches) / CURVE_POINTS), time.monotonic()
+    with _HeldSignals() as signals, memory_advice(), reusing_memory(), progress(len(batches), title, start) as bar:
         for step, batch in enumerate(_ahead(batches, start), start + 1):
             losses, end = task.step(batch), step == len(batches)
             pending.append(torch.stack([loss.float() for loss in losses.values()]))

@@ -49,10 +49,10 @@ from shortcutloc.training.hardware import (
 from .reference import OTHER, MakeOptimizer
 
 # %% auto #0
-__all__ = ['borrow', 'prefix_length', 'Family', 'own_state', 'check_sets', 'PairedTrainer']
+__all__ = ['prefix_length', 'Family', 'check_sets', 'PairedTrainer']
 
 # %% ../../nbs/api/training/paired.ipynb #395661f2
-def borrow(block: nn.Module) -> nn.Module:
+def _borrow(block: nn.Module) -> nn.Module:
     "A copy of a block whose weights are the original's memory, and take no gradient."
     return copy.deepcopy(block, {id(weight): nn.Parameter(weight.data, False) for weight in block.parameters()})
 
@@ -68,11 +68,11 @@ class Family:
     def __init__(self, blocks: nn.Sequential, sets: Sequence[Shared], optimizer: MakeOptimizer) -> None:
         self.anchor = anchor = copy.deepcopy(blocks).train()
         self.sets = sorted(sets, key=prefix_length)
-        self.prefix = [borrow(block) for block in list(anchor)[: max(map(prefix_length, sets), default=0)]]
+        self.prefix = [_borrow(block) for block in list(anchor)[: max(map(prefix_length, sets), default=0)]]
         self.networks: dict[Shared | None, nn.Sequential] = {None: anchor}
         for shared in self.sets:
             start = prefix_length(shared)
-            rest = [borrow(b) if i in shared else copy.deepcopy(b) for i, b in enumerate(anchor) if i >= start]
+            rest = [_borrow(b) if i in shared else copy.deepcopy(b) for i, b in enumerate(anchor) if i >= start]
             self.networks[shared] = nn.Sequential(*self.prefix[:start], *rest)
         trained = {key: [p for p in net.parameters() if p.requires_grad] for key, net in self.networks.items()}
         self.optimizers = {key: fuse(optimizer(weights)) for key, weights in trained.items() if weights}
@@ -94,7 +94,7 @@ class Family:
         return nn.ModuleList(self.networks.values())
 
 # %% ../../nbs/api/training/paired.ipynb #d1c475af
-def own_state(network: nn.Sequential, shared: Shared | None) -> dict[str, Tensor]:
+def _own_state(network: nn.Sequential, shared: Shared | None) -> dict[str, Tensor]:
     "The part of a network's state that it does not borrow."
     borrowed = {f"{i}.{name}" for i in shared or () for name, _ in network[i].named_parameters(remove_duplicate=False)}
     return {name: value for name, value in network.state_dict().items() if name not in borrowed}
@@ -237,7 +237,7 @@ class PairedTrainer:
         "Everything that a resumed training needs. As in torch, the tensors are not copies."
         networks = {
             str(NetworkId(anchor, shared)): {
-                "weights": own_state(network, shared),
+                "weights": _own_state(network, shared),
                 "optimizer": family.optimizers[shared].state_dict() if shared in family.optimizers else None,
             }
             for anchor, family in self._families.items()

@@ -15,7 +15,7 @@ import torch
 from ..common.messages import InputError, flag
 
 # %% auto #0
-__all__ = ['EPOCHS', 'RATES', 'PAPER_KERNELS', 'Recipe', 'paper_recipe', 'rate_caution', 'default_recipe', 'choose_recipe']
+__all__ = ['EPOCHS', 'RATES', 'PAPER_KERNELS', 'Recipe', 'paper_recipe', 'rate_caution', 'choose_recipe']
 
 # %% ../../nbs/api/training/recipes.ipynb #f16ac6ed
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _epochs(images: int, batch_size: int, usual: int) -> int:
     return min(most, max(5, math.ceil(500 * batch_size / images)))
 
 # %% ../../nbs/api/training/recipes.ipynb #fb79edf6
-def default_recipe(
+def _default_recipe(
     data: str | None, model: str, optimizer: str, fine_tune: bool, images: int, batch_norm: bool, batch_size: int | None
 ) -> Recipe:
     "The recipe for all that the paper has none for."
@@ -122,7 +122,7 @@ def choose_recipe(
     given = {name: value for name, value in given.items() if value is not None}
     optimizer = given.setdefault("optimizer", "adamw")
     base = paper_recipe(data, model, optimizer, fine_tune, given.get("batch_size", 256))
-    base = base or default_recipe(data, model, optimizer, fine_tune, images, batch_norm, given.get("batch_size"))
+    base = base or _default_recipe(data, model, optimizer, fine_tune, images, batch_norm, given.get("batch_size"))
     recipe = replace(base, **{"min_lr": base.min_lr * (given.get("lr", base.lr) / base.lr)} | given)
     if recipe.min_lr > recipe.lr:
         raise InputError(f"{flag('min_lr')} ({recipe.min_lr:g}) is above {flag('lr')} ({recipe.lr:g}). Lower it.")

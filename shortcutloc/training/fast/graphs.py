@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..hardware import free_memory
 
 # %% auto #0
-__all__ = ['Losses', 'MakeJobs', 'repeatable', 'Recording', 'Recorder']
+__all__ = ['Losses', 'MakeJobs', 'repeatable', 'Recorder']
 
 # %% ../../../nbs/api/training/fast/graphs.ipynb #be4cb1ff
 def repeatable(network: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
@@ -63,7 +63,7 @@ Losses = dict[Any, Tensor]
 MakeJobs = Callable[[Sequence[Any], float | Tensor], Sequence[Callable[[], Losses]]]  # from a batch and a rate's share
 
 # %% ../../../nbs/api/training/fast/graphs.ipynb #63731190
-class Recording:
+class _Recording:
     "One step of both families, as two graphs."
 
     def __init__(self, jobs: MakeJobs, batch: Sequence[Tensor], optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -96,7 +96,7 @@ class Recorder:
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self.optimizers, self.seen, self.waited, self.cramped = optimizers, 0, False, False
         self.form: list[Any] = []
-        self.recording: Recording | None = None
+        self.recording: _Recording | None = None
 
     def _counts(self, batch: Sequence[Any]) -> bool:
         if not all(isinstance(x, Tensor) and x.is_cuda and not x.requires_grad for x in batch):
@@ -121,5 +121,5 @@ class Recorder:
             self.waited, self.cramped = bool(waits), free_memory(batch[0].device) < 3 * working
             return losses
         with torch.cuda.device(batch[0].device):
-            self.recording = self.recording or Recording(jobs, batch, self.optimizers)
+            self.recording = self.recording or _Recording(jobs, batch, self.optimizers)
             return self.recording.replay(batch, share)

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from .convolutions import WideConv2d
 
 # %% auto #0
-__all__ = ['STAND_INS', 'GlobalPool', 'speed_up', 'use_usual_layers']
+__all__ = ['STAND_INS', 'speed_up', 'use_usual_layers']
 
 # %% ../../../nbs/api/training/fast/layers.ipynb #800a003b
-class GlobalPool(nn.AdaptiveAvgPool2d):
+class _GlobalPool(nn.AdaptiveAvgPool2d):
     "An `AdaptiveAvgPool2d` to one pixel, whose gradient has channels last."
 
     @staticmethod
@@ -29,7 +29,7 @@ class GlobalPool(nn.AdaptiveAvgPool2d):
         return x.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None]
 
 # %% ../../../nbs/api/training/fast/layers.ipynb #38ccd970
-STAND_INS: dict[type, Any] = {nn.Conv2d: WideConv2d, nn.AdaptiveAvgPool2d: GlobalPool}
+STAND_INS: dict[type, Any] = {nn.Conv2d: WideConv2d, nn.AdaptiveAvgPool2d: _GlobalPool}
 
 # %% ../../../nbs/api/training/fast/layers.ipynb #313fcf25
 def speed_up(module: nn.Module, precision: str) -> nn.Module:
