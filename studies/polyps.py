@@ -1,8 +1,6 @@
-"""The data and the table of polyps.toml.
+"""The data of polyps.toml.
 
-    python studies/polyps.py crops KVASIR_SEG studies/polyps
-    shortcutloc study studies/polyps.toml
-    python studies/polyps.py table studies/polyps.toml nbs/guides/measured/detection.csv
+    python studies/polyps.py KVASIR_SEG studies/polyps
 
 KVASIR_SEG is the unpacked data set of *Kvasir-SEG: A Segmented Polyp Dataset*. Each of its frames has a polyp, so both
 kinds of picture are square crops: one that holds over 80% of the mask, and one that holds none of it.
@@ -12,11 +10,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 from PIL import Image
 from scipy import ndimage
-
-import shortcutloc as sl
 
 FRAME, SIDES, SIZE, TRIES = 352, (130, 200), 96, 200
 
@@ -64,15 +59,7 @@ def crops(folder, out):
             (out / "labels" / split / f"{index}-{kind}.txt").write_text("".join(lines))
 
 
-def table(study, out):
-    "Write the means over seeds of each frequency and method."
-    store = study.parent / "polyps-runs"
-    runs = sl.runs(store=store).drop_duplicates("frequency")
-    rankings = {row.frequency: sl.load_result(row.run_id, store).ranking for row in runs.itertuples()}
-    rows = pd.concat(rankings, names=["frequency"]).reset_index(0)
-    kept = rows.filter(regex="^(frequency|method|seeds|gap_closed|(score|difference)(_low|_high)?)$|^(cl|sk|co).*_m?ap")
-    kept.round(4).to_csv(out, index=False)
-
-
 if __name__ == "__main__":
-    {"crops": crops, "table": table}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    crops(*map(Path, sys.argv[1:]))

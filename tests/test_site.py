@@ -125,6 +125,7 @@ FIRST_HITS = {
     "error bars": "guides/method",
     "fix my model": "guides/repairing",
     "SilverLining": "guides/",
+    "bounding boxes": "guides/removing",
     "inference": "guides/deploying",
     "slurm": "guides/studies",
     "def derive_seed": "api/common/",

@@ -47,8 +47,12 @@ def test_the_papers_files_count_without_their_data(name, counts):
     assert counts in shown and "Not here yet" in shown and not Store.at().runs()
 
 
-def test_the_laptop_study_unfolds():
-    assert len(read_study(ROOT / "studies/laptop.toml").jobs) == 22
+SMALL = {"laptop": 22, "cifar-small": 1, "silverlining-k-small": 30, "silverlining-ablations-small": 48}
+
+
+@pytest.mark.parametrize("name, jobs", SMALL.items())
+def test_the_small_studies_unfold(name, jobs):
+    assert len(read_study(ROOT / "studies" / f"{name}.toml").jobs) == jobs
 
 
 @pytest.mark.parametrize(

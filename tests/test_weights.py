@@ -4,11 +4,13 @@ import argparse
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
 import torchvision
 from helpers import class_folders
+from PIL import Image
 from torch import nn
 
 import shortcutloc as sl
@@ -18,6 +20,7 @@ from shortcutloc.networks.origins import origin_of
 from shortcutloc.networks.recording import Graph, record_graph, replay
 from shortcutloc.options.training import SettingOptions
 from shortcutloc.runs.inputs import data_for, network_for
+from shortcutloc.runs.setup import Setup
 
 
 def behind(prefix, state):
@@ -142,6 +145,18 @@ def test_patches_must_cover_the_picture(binary):
     own = nn.Sequential(nn.Conv2d(3, 2, 16, stride=16), nn.Flatten())
     with pytest.warns(sl.ShortcutWarning, match="cover only"):
         sl.evaluate(binary, own)
+
+
+def test_the_papers_rate_on_other_weights_is_warned_of(tmp_path, recwarn):
+    (root := tmp_path / "cifar").mkdir()
+    for split in ("train", "test"):
+        pictures = [{"bytes": Image.new("RGB", (32, 32), (n, len(split), 0))._repr_png_()} for n in range(20)]
+        pd.DataFrame({"img": pictures, "label": np.arange(20) % 10}).to_parquet(root / f"{split}.parquet")
+    torch.save(torchvision.models.resnet18().state_dict(), "other.pth")
+    options = {"root": root, "digits": "built-in", "weights": "other.pth", "size": 32, "track": False}
+    for changes, warned in [({"lr": 1e-3}, False), ({}, True)]:
+        Setup(SettingOptions("cifar10", "resnet18", **options, **changes))
+        assert any("starts from other weights" in str(each.message) for each in recwarn) == warned
 
 
 def test_pretrained_weights_bring_their_own_normalization():
