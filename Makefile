@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PORT ?= 8000
 
-.PHONY: demo test export docs serve lab
+.PHONY: demo test test-slow export docs serve lab
 
 demo: $(READY)
 	$(BIN)/shortcutloc localize
@@ -18,7 +18,10 @@ test: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	SHORTCUTLOC_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(READY)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m slow
 
 export: $(READY)
 	$(BIN)/ruff format

@@ -67,7 +67,7 @@ def auc_within(runs, hospital):
 
 def compare(path):
     "A row for each method and measure."
-    options = {"attribute": "hospital", "group": "patient", "track": False, "keep_weights": False}
+    options = {"attribute": "hospital", "group": "patient", "epochs": 8, "track": False, "keep_weights": False}
     result = sl.mitigate(path, methods="all", tune=True, **options)
     print(result)
     runs = result.runs[result.runs["method"].isin(result.ranking["method"])].reset_index(drop=True)

@@ -240,6 +240,7 @@ def test_a_handful_of_pictures_is_audited_without_a_claim(tmp_path):
     assert flagged(sl.audit("few")).empty
 
 
+@pytest.mark.slow
 def test_transplant_removes_a_cue_that_it_was_not_told_of():
     options = {"classes": "0,1", "skew": "marker(size=1/7)", "frequency": 1, "limit": 200, "test_limit": 100}
     runs = sl.mitigate(**options, methods="transplant", epochs=10, **QUICK).runs.set_index("method")
@@ -252,6 +253,7 @@ def test_transplant_with_no_cue_is_erm_and_says_so():
     assert result.runs["test_auc"].nunique() == 1 and sum("No cue that can be moved" in text for text in records) == 1
 
 
+@pytest.mark.slow
 def test_plain_xrays_have_no_movable_cue(samples):
     findings = sl.audit(samples / "pneumoniamnist-subset.npz").findings.dropna(subset="skew")
     assert findings["follow"].notna().all() and not findings["flagged"].any()

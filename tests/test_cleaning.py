@@ -14,6 +14,7 @@ from PIL import Image
 
 import shortcutloc as sl
 from shortcutloc.commands import clean as command
+from shortcutloc.data.digits import built_in_digits
 from shortcutloc.mitigation import silverlining
 from shortcutloc.mitigation.evidence import probe_auc
 from shortcutloc.mitigation.jobs import Job
@@ -386,7 +387,20 @@ def test_real_x_rays_are_corrected_for_the_cues_that_they_have(samples, skew):
     assert result.evidence["applied"].tolist() == [skew != "none"] * 2 and "hardly fallen" not in repr(result)
 
 
-def test_evidence_that_may_be_luck_is_called_so(brief):
+def test_a_flat_ground_of_another_brightness_is_no_marker(brief):
+    digits, labels = built_in_digits()["train"]
+    grey = 0.25 + 0.5 * digits[np.isin(labels, [3, 8])] / 255, labels[np.isin(labels, [3, 8])]
+    data = sl.load_data(grey, skew="brightness", clean_cue="none", limit=300, size=32)
+    method, job = silverlining.SilverLining(), Job(data.train.skewed, 2, partial(small_cnn, 2))
+    assert {kind: found.applied for kind, found in method.search(job)[1].items()} == {
+        "spatial": False,
+        "spectral": True,
+    }
+    assert method.revision(job) == 3
+
+
+def test_evidence_that_may_be_luck_is_called_so(brief, monkeypatch):
+    monkeypatch.setattr(silverlining, "stamps", lambda images, side: torch.zeros(side, side))  # a stamp is no luck
     with pytest.warns(sl.ShortcutWarning, match="spatial evidence is within sampling error"):
         result = sl.clean(NOISE, skew="marker", frequency=0.9, threshold=0.92)
     assert 0.92 < result.evidence["auc"][0] < 0.97

@@ -27,7 +27,7 @@ from shortcutloc.store.stores import Store
         ("localize --device gpu", "Unknown device"),
         ("localize --out taken/sub", "Cannot write"),
         ("localize --store taken", "Cannot write"),
-        ("localize --model resnet18 --size 1024 --batch-size 4000", "GB of memory"),
+        ("localize --model resnet18 --size 448 --batch-size 4000", "GB of memory"),
         ("mitigate --methods silverlinning", "Did you mean 'silverlining'"),
         ("mitigate --methods silverlining(beta=2)", "at most 1"),
         ("intervene --blocks 9", "Unknown block"),

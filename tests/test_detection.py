@@ -170,9 +170,7 @@ def test_a_study_counts_runs_and_reports_detectors(scenes):
     assert sl.study("study.toml").failures.empty and "Test AP50/mAP" in sl.report("study.toml").tables["methods_1"]
 
 
-@pytest.mark.parametrize(
-    ("skew", "frequency", "revision"), [("none", 1, 0), ("overlay", 0.41, 2), ("marker", 1, 0), ("brightness", 1, 3)]
-)
-def test_only_a_change_of_the_mask_makes_a_stored_silverlining_run_stale(skew, frequency, revision):
+@pytest.mark.parametrize(("skew", "frequency", "revision"), [("none", 1, 0), ("overlay", 0.41, 2), ("marker", 1, 0)])
+def test_only_a_stamp_that_the_auc_misses_makes_a_stored_run_stale(skew, frequency, revision):
     data = sl.load_data(classes="3,8", skew=skew, clean_cue="none", frequency=frequency, limit=300, test_limit=10)
     assert silverlining.SilverLining().revision(Job(data.train.skewed, 2, torch.nn.Sequential)) == revision

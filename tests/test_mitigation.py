@@ -46,6 +46,7 @@ def test_natural_data_with_another_test_set_and_a_method_of_ones_own(tmp_path, s
     assert "<b>" not in (tmp_path / "preview/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_silverlining_removes_both_cues_from_real_x_rays(samples):
     options = {"skew": "marker+brightness", "frequency": 0.95, "clean_cue": "none", "size": 32, "epochs": 3}
     result = sl.mitigate(samples / "pneumoniamnist-subset.npz", seeds=1, track=False, **options)

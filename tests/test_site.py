@@ -51,6 +51,7 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path, store):
     assert "TqdmWarning" not in json.dumps(notebook)
 
 
+@pytest.mark.slow
 def test_a_notebook_completes_options_warns_once_and_takes_an_interruption(tmp_path):
     cells = [
         "import shortcutloc as sl",

@@ -94,6 +94,7 @@ def test_a_notebook_in_a_subfolder_uses_the_same_store(tmp_path, monkeypatch):
     assert Store.at().folder == tmp_path / "other" and Store.at(tmp_path).folder == tmp_path
 
 
+@pytest.mark.slow
 def test_a_server_that_was_down_gets_the_result_later(store, tmp_path, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")

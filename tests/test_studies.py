@@ -47,10 +47,10 @@ def test_the_papers_files_count_without_their_data(name, counts):
     assert counts in shown and "Not here yet" in shown and not Store.at().runs()
 
 
-SMALL = {"laptop": 22, "cifar-small": 1, "silverlining-k-small": 30, "silverlining-ablations-small": 48}
+JOBS = {"laptop": 22, "cifar-small": 1, "silverlining-k-small": 30, "silverlining-ablations-small": 48}
 
 
-@pytest.mark.parametrize("name, jobs", SMALL.items())
+@pytest.mark.parametrize("name, jobs", JOBS.items())
 def test_the_small_studies_unfold(name, jobs):
     assert len(read_study(ROOT / "studies" / f"{name}.toml").jobs) == jobs
 
@@ -120,6 +120,7 @@ def planted_store(folder, seeds):
         errors.assign(seed=seed, nan_loss=False).to_csv(run.folder / "errors.csv", index=False)
 
 
+@pytest.mark.slow
 def test_the_report_finds_a_planted_effect_and_stands_beside_the_paper():
     planted_store("mlruns", seeds=2)
     built = sl.report()

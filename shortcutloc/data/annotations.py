@@ -109,13 +109,13 @@ def _mask_boxes(file: Path, picture: Path, faults: _Faults) -> list[Box]:
     edges = [(x.start, y.start, x.stop, y.stop) for (y, x), area in places if area >= 16 * lossy]
     return [checked_box("object", np.divide(each, shape[::-1] * 2)) for each in edges]
 
-# %% ../../nbs/api/data/annotations.ipynb #683219ef
+# %% ../../nbs/api/data/annotations.ipynb #6ab2c13b
 _IMAGES, _BESIDE = ("images", "image", "imgs", "img"), ("labels", "masks", "mask")
 
 
 def _side_by_side(root: Path) -> dict[Path, Path | None]:
     "Each folder of pictures, and the folder of annotations beside it."
-    found = {}
+    found: dict[Path, Path | None] = {}
     for parent in [root, *(folder for folder in subfolders(root) if _split_in(folder.name))]:
         named = {folder.name.casefold(): folder for folder in subfolders(parent)}
         beside = next((named[name] for name in _BESIDE if name in named), None)
@@ -139,10 +139,10 @@ def _matched(pictures: Path, files: Sequence[Path], beside: Path, faults: _Fault
             faults[heading].append(printable(file.relative_to(beside.parent)))
     return found
 
-# %% ../../nbs/api/data/annotations.ipynb #fdcf9508
+# %% ../../nbs/api/data/annotations.ipynb #6e28dfb2
 def _read_beside(root: Path, files: Mapping[Path, list[Path]], read: Callable[..., list[Box]], what: str) -> Listing:
     "`files` holds the annotations in each of their folders."
-    faults, matched = _Faults(), {}
+    faults, matched = _Faults(), dict[Path, Path | None]()
     for pictures, beside in _side_by_side(root).items():
         matched |= _matched(pictures, files[beside] if beside else [], beside or root, faults)
     boxes: dict[Path, list[Box]] = {}

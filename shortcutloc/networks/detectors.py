@@ -71,11 +71,12 @@ def detection_loss(head: DetectionHead, outputs: Tensor, boxes: Sequence[np.ndar
     losses = head.fcos.compute_loss(targets, head.named(outputs), [head.anchors] * len(targets), [len(head.anchors)])
     return torch.stack(list(losses.values())).sum()
 
-# %% ../../nbs/api/networks/detectors.ipynb #4c1c8064
+# %% ../../nbs/api/networks/detectors.ipynb #149ed275
 def holds_a_place(head: DetectionHead, boxes: np.ndarray) -> np.ndarray:
     "For each of `boxes` (boxes, 6), whether it can be learnt."
     centres = np.unique(head.anchors[:, [0, 2]].mean(1).cpu().numpy()) / head.size
-    return (np.searchsorted(centres, boxes[:, 2:4], "left") > np.searchsorted(centres, boxes[:, :2], "right")).all(1)
+    held = np.searchsorted(centres, boxes[:, 2:4], "left") > np.searchsorted(centres, boxes[:, :2], "right")
+    return held[:, 0] & held[:, 1]
 
 # %% ../../nbs/api/networks/detectors.ipynb #fba8f792
 class Detections(nn.Module):

@@ -74,9 +74,10 @@ def _training_seconds(job: Job) -> float:
     learner = Learner(job.network(), job.recipe, len(batches), job.seed, job.precision, _BoxLoss(job.images))
     return len(batches) * min(timed(partial(learner.step, batches[0]), job.device) for _ in range(3))
 
-# %% ../../nbs/api/runs/detection.ipynb #99d604c0
+# %% ../../nbs/api/runs/detection.ipynb #69cd8591
 def _assess(network: nn.Sequential, data: Data, precision: str) -> Assessed:
-    kinds, outputs, scores, rows = object_kinds(data.listing), {}, {}, []
+    kinds, rows = object_kinds(data.listing), []
+    outputs, scores = dict[str, np.ndarray](), dict[str, float]()
     for name, images in data.test_sets.items():
         found, truth = predict(with_detections(network), images, precision), padded(_boxes_of(images))
         found = found[:, : max(1, (found[..., 4] >= 0).sum(1).max())]
@@ -121,7 +122,7 @@ def _figures(runs: Mapping[str, Run]) -> dict[str, Figure]:
         return {"detections.png": figure}
     return {}
 
-# %% ../../nbs/api/runs/detection.ipynb #7239daaa
+# %% ../../nbs/api/runs/detection.ipynb #b861b0b4
 class Detection:
     "FCOS's loss, AP50 and COCO's mAP."
 
@@ -143,7 +144,7 @@ class Detection:
     def validate(self, data: Data, parts: Parts, precision: str) -> dict[str, float]:
         assert data.val is not None
         ((_, network),) = parts
-        scores = _assess(network, replace(data, test=data.val), precision).scores
+        scores = _assess(cast(nn.Sequential, network), replace(data, test=data.val), precision).scores
         return {"val_lowest_ap50": scores["lowest_ap50"], "val_images": len(data.val)}
 
     def ranked_by(self, run: Run) -> str:
