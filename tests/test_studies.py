@@ -216,7 +216,8 @@ def test_slurm_requeues_a_job_and_gives_the_local_numbers(store, tmp_path):
     threads = torch.get_num_threads()
     setup = [f"export OMP_NUM_THREADS={threads} MKL_NUM_THREADS={threads}", f"echo started >> {tmp_path}/starts"]
     text = SMALL.replace("epochs = 1", "batch_size = 8") + "[grid]\nepochs = [10, 1]\n"
-    file = study_file(f"{text}[slurm]\ntime = 10\ncpus-per-task = {threads}\nsetup = {json.dumps(setup)}")
+    resources = f"cpus-per-task = {threads}\nsetup = {json.dumps(setup)}"
+    file = study_file(f"{text}[slurm]\narray_parallelism = 1\ntime = 10\n{resources}")
     environment = os.environ | {"SHORTCUTLOC_CHECKPOINT_SECONDS": "0.5"}
     process = subprocess.Popen(command("study", file, "--store", store), env=environment)
     wait_until(lambda: list(store.glob("runs/*/checkpoints/[!.]*")))
