@@ -44,8 +44,7 @@ serve:
 lab: $(READY)
 	$(BIN)/jupyter lab --ip 127.0.0.1 nbs/guides/tutorial.ipynb
 
-# Byte-compiling every installed file takes minutes, and few of them are ever imported.
 $(READY): settings.ini setup.py pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) -e ".[dev]"
 	touch $@
