@@ -124,6 +124,7 @@ def test_a_planted_cue_is_the_strongest_finding(cue):
     assert 0.5 < best["follow_low"] < best["follow"] <= best["follow_high"]
 
 
+@pytest.mark.slow
 def test_from_a_folder_to_blocks_by_the_printed_command(cli, tmp_path):
     as_files(tmp_path / "my scans", *blobs(cue="region"))
     status, output, _ = cli("audit", "my scans")

@@ -17,6 +17,7 @@ def brief(monkeypatch):
     monkeypatch.setattr(silverlining, "STEPS", 20)
 
 
+@pytest.mark.slow
 def test_every_method_trains_and_differs_from_erm(brief):
     result = sl.mitigate(methods="all", classes="3,8", frequency=0.7, **QUICK | {"epochs": 2})
     assert set(result.ranking["method"]) == {*METHODS, "no shortcut"} and result.ranking["score"].notna().all()

@@ -41,6 +41,7 @@ def pictures_load(page):
     return bool(widths) and all(widths)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_in_a_kernel(tmp_path, store):
     shutil.copytree(store, tmp_path / "mlruns", dirs_exist_ok=True)
     notebook = nbformat.read(ROOT / "nbs/guides/tutorial.ipynb", 4)
@@ -75,6 +76,7 @@ def test_a_notebook_completes_options_warns_once_and_takes_an_interruption(tmp_p
     assert all(bar.data == {"text/plain": ""} for bar in bars)
 
 
+@pytest.mark.slow
 def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
     result = sl.localize(store=store, sets=[(0, 1)], **TINY)
     page.goto(result.save("out")[-1].as_uri())
@@ -200,6 +202,7 @@ def test_the_site_has_every_public_name_and_option_in_its_reference():
 
 
 @needs_site
+@pytest.mark.slow
 def test_the_guide_to_deploying_on_the_site_still_runs(tmp_path):
     notebook = nbclient.execute(nbformat.read(ROOT / "nbs/guides/deploying.ipynb", 4), cwd=str(tmp_path), timeout=600)
     assert any(

@@ -75,6 +75,7 @@ def test_mistakes_in_a_study_file(text, message):
         sl.study(study_file(text))
 
 
+@pytest.mark.slow
 def test_two_workers_share_a_study_and_a_failure_stops_nothing(store):
     file = study_file(SMALL + "sets = [[0]]\n[grid]\nmodel = ['vgg11', 'small-cnn']\nlr = [0.01, 0.02]")
     result = sl.study(file, store=store, workers=2)
