@@ -57,7 +57,7 @@ def stop_at(monkeypatch, step):
 
 def test_signals_and_kill_9_at_random_moments(store, undisturbed):
     rng = random.Random(0)
-    for sent in (signal.SIGINT, signal.SIGKILL):
+    for sent in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
         began, environment = time.time(), os.environ | {"SHORTCUTLOC_CHECKPOINT_SECONDS": "0"}
         process = subprocess.Popen(
             command("localize", "--store", store, *flags(OPTIONS)), env=environment, preexec_fn=hear_ctrl_c
@@ -68,7 +68,7 @@ def test_signals_and_kill_9_at_random_moments(store, undisturbed):
         assert process.wait() == (130 if sent == signal.SIGINT else -9)
         if sent == signal.SIGINT:
             assert {run.info.status for run in mlflow_runs(store)[1]} == {"KILLED"}
-    assert 2 <= checkpoints.load_state(checkpoint_files(store)[0])["step"] < 80
+    assert 3 <= checkpoints.load_state(checkpoint_files(store)[0])["step"] < 80
     sl.localize(store=store, **OPTIONS)
     torch.testing.assert_close(stored_weights(store), undisturbed, rtol=0, atol=0)
     assert [run.info.status for run in mlflow_runs(store)[1]] == ["FINISHED"] * 13
