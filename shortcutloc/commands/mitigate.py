@@ -239,12 +239,12 @@ def _export_advice(result: Mitigation, call: Call, options: MitigateOptions) -> 
         command = f"sl.export({row['run_id']!r}, 'model'{named})"
     return {"Next": Advice(f"To use the network of {result.best}, seed {row['seed']}:", command)}
 
-# %% ../../nbs/api/commands/mitigate.ipynb #5fcef62c
+# %% ../../nbs/api/commands/mitigate.ipynb #9090a215
 @takes(MitigateOptions)
 def mitigate(options: MitigateOptions) -> Mitigation:
     "Train each method over seeds, compare it with ERM, and choose the best on validation data."
     options = _with_validation(options) if options.tune else options
-    setup = Setup(options, MethodRun.as_found, boxes=True)
+    setup = Setup(options, MethodRun.as_found, MethodRun.boxes)
     plan = MethodRun.plan(setup, options)
     say(repr(setup))
     call = carry_out_all(plan, _unseen_groups(setup.data, plan))

@@ -49,7 +49,7 @@ class Cost:
     bytes: float
     seconds: float  # of training steps
 
-# %% ../../nbs/api/runs/kinds.ipynb #d6a337a2
+# %% ../../nbs/api/runs/kinds.ipynb #ee898c97
 Watch = Callable[[LiveCurves], None]
 
 
@@ -60,6 +60,7 @@ class Kind:
     name: ClassVar[str]  # the command's, and the record's `kind`
     takes: ClassVar[type[SettingOptions]]
     as_found: ClassVar[bool] = False  # whether the user's own data gets no skew unless one is named
+    boxes: ClassVar[bool] = False  # whether it takes pictures with boxes
     tables: ClassVar[tuple[str, ...]] = ()  # the CSV files of its folder
     varying: ClassVar[tuple[str, ...]] = ()  # settings in which the runs of one table may differ
     setup: Setup

@@ -83,13 +83,13 @@ def redrawn_scores(runs: Sequence[Run], by: str) -> tuple[Redrawn, list[str]]:
     "The score of some runs of one setting on draws of their test set, and warnings of what that lacks."
     return task_of(runs[0]).redrawn(runs, by)
 
-# %% ../../nbs/api/runs/methods.ipynb #b77f7515
+# %% ../../nbs/api/runs/methods.ipynb #314b22b9
 @KINDS.register("mitigate")
 @dataclass(frozen=True)
 class MethodRun(Single):
     "One network, trained by a mitigation method."
 
-    name, takes, as_found = "mitigate", MitigateOptions, True
+    name, takes, as_found, boxes = "mitigate", MitigateOptions, True, True
     varying = ("method", "method_fingerprint", "needs_attributes", "tuned")
     named: Named
 

@@ -54,8 +54,9 @@ def card_json(card: Card) -> dict[str, Any]:
     stated = {name: value for name, value in asdict(card).items() if name != "objects" or value}
     return {"shortcutloc_format": CARD_FORMAT, **stated, **derived}
 
-# %% ../../nbs/api/store/cards.ipynb #f1ef1204
+# %% ../../nbs/api/store/cards.ipynb #d80c6e6c
 def read_card(config: Mapping[str, Any], path: object) -> Card:
     "The card in the contents of a `config.json`."
     check_format(config.get("shortcutloc_format"), CARD_FORMAT, path)
-    return Card(**{each.name: config[each.name] for each in fields(Card) if each.name in config})
+    config = {"objects": None, **config}
+    return Card(**{each.name: config[each.name] for each in fields(Card)})
