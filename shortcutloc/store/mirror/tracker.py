@@ -28,13 +28,13 @@ from ..stores import Store
 # %% auto #0
 __all__ = ['LiveCurves', 'Tracker']
 
-# %% ../../../nbs/api/store/mirror/tracker.ipynb #87da5eda
+# %% ../../../nbs/api/store/mirror/tracker.ipynb #0f25bd12
 LiveCurves = Mapping[tuple[NetworkId, str], Sequence[tuple[int, float]]]  # by network and metric
 
 
 class _Live:
     def __init__(self, opening: Callable[[], Mirror]) -> None:
-        self.opening, self.last = opening, time.monotonic()
+        self.opening, self.due = opening, time.monotonic() + 60
 
     @cached_property
     def mirror(self) -> Mirror:
@@ -44,10 +44,10 @@ class _Live:
         return mirror
 
     def log(self, curves: LiveCurves) -> None:
-        if time.monotonic() - self.last > max(15, len(curves)):
+        if time.monotonic() > self.due:
             for (network, metric), points in curves.items():
                 self.mirror.curve(network, metric, points)
-            self.last = time.monotonic()
+            self.due = time.monotonic() + max(15, len(curves))
 
 # %% ../../../nbs/api/store/mirror/tracker.ipynb #069b612a
 class Tracker:
