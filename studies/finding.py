@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import torch
+from measuring import XRAYS, run_parts
 from PIL import Image
 
 import shortcutloc as sl
@@ -76,7 +77,7 @@ LATER_CUES = dict(zip(KINDS, [stamp, logo, sepia, dimmed, speckle]))
 def first_data(folder):
     nih = np.load(folder / "nih-xrays.npz")
     return {
-        "X-rays": {"data": folder / "pneumoniamnist-subset.npz"},
+        "X-rays": {"data": folder / XRAYS},
         "NIH X-rays": {"data": (nih["images"], nih["labels"], None, nih["patients"]), "size": 32},
         "cats and dogs": {"data": folder / "cifar10", "classes": "cat,dog", "limit": 2000, "test_limit": 400},
     }
@@ -160,7 +161,7 @@ def shuffled(folder):
 
 def hospitals(folder):
     "NIH's adults and PneumoniaMNIST's children, where nine in ten of each class come from one of them."
-    nih, children, rows = np.load(folder / "nih-xrays.npz"), np.load(folder / "pneumoniamnist-subset.npz"), []
+    nih, children, rows = np.load(folder / "nih-xrays.npz"), np.load(folder / XRAYS), []
     adults = np.stack([Image.fromarray(image).convert("L").resize((28, 28)) for image in nih["images"]])
     sources = {"adults": (adults, nih["labels"]), "children": (children["train_images"], children["train_labels"])}
     counts = {("adults", 0): 360, ("adults", 1): 40, ("children", 0): 40, ("children", 1): 360}
@@ -241,14 +242,9 @@ def transplant(folder):
         runs = sl.mitigate(data, "small-cnn", methods="transplant", epochs=4, track=False, keep_weights=False).runs
         errors = 100 * (1 - runs.pivot(index="seed", columns="method", values="clean_accuracy"))
         closed = (errors["erm"] - errors["transplant"]) / (errors["erm"] - errors["no shortcut"])
-        rows.append(errors.assign(closed=100 * closed).agg(["mean", "sem"]).reset_index().assign(data=name))
+        rows.append(errors.assign(closed=100 * closed, data=name).reset_index())
     return pd.concat(rows)
 
 
-PARTS = {part.__name__: part for part in (cues, held_out, shuffled, hospitals, cost, twins, transplant)}
-
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or not set(sys.argv[2:]) <= set(PARTS):
-        sys.exit(f"{__doc__}\nParts: {', '.join(PARTS)}")
-    for part in sys.argv[2:]:
-        print(part, pd.DataFrame(PARTS[part](Path(sys.argv[1]))).round(2).to_string(index=False), sep="\n", flush=True)
+    run_parts(__doc__, cues, held_out, shuffled, hospitals, cost, twins, transplant)

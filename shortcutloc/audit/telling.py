@@ -54,12 +54,12 @@ def _histograms(bins: Tensor, count: int) -> Tensor:
     counts = torch.zeros(*bins.shape[:2], count).scatter_add(2, bins, torch.ones(bins.shape))
     return (counts / bins.shape[2]).sqrt().flatten(1)
 
-# %% ../../nbs/api/audit/telling.ipynb #1de4d6c2
+# %% ../../nbs/api/audit/telling.ipynb #d358915d
 def palette_features(pixels: Tensor) -> Tensor:
     "The histograms of the channels."
     return _histograms(pixels * 16, 16)
 
-
+# %% ../../nbs/api/audit/telling.ipynb #cd68f229
 def grain_features(pixels: Tensor) -> Tensor:
     "The histograms of the picture minus its blur."
     return _histograms((pixels - blur(pixels)).abs().mul(510).add(1).log2(), 8)
