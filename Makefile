@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 PORT ?= 8000
+LEFT_OUT ?= slow or thorough
 
-.PHONY: demo test test-slow export docs serve lab
+.PHONY: demo test lint test-notebooks test-slow export docs serve lab
 
 demo: $(READY)
 	$(BIN)/shortcutloc localize
@@ -13,15 +14,20 @@ test: $(READY)
 	@before=$$(mktemp -d) && cp -R shortcutloc "$$before" && $(BIN)/nbdev-export \
 		&& diff -r -x __pycache__ "$$before/shortcutloc" shortcutloc; status=$$?; rm -rf "$$before"; \
 		[ $$status = 0 ] || { echo "The package was behind the notebooks. It is exported now: commit it."; exit 1; }
+	@$(MAKE) --no-print-directory -j 2 lint test-notebooks
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "not ($(LEFT_OUT))"
+
+lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+test-notebooks: $(READY)
 	SHORTCUTLOC_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m slow
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "$(LEFT_OUT)"
 
 export: $(READY)
 	$(BIN)/ruff format

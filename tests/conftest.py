@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -23,6 +24,14 @@ def environment(tmp_path_factory):
     os.environ.update(
         SHORTCUTLOC_CACHE=str(tmp_path_factory.mktemp("cache")), SHORTCUTLOC_OFFLINE="1", TQDM_DISABLE="1"
     )
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settled():
+    """Python's collector need not go through torch and mlflow again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

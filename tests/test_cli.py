@@ -57,8 +57,12 @@ def test_localize_prints_its_answer_and_writes_its_files(cli, tmp_path):
         ("preview --limit 50", "results/preview/pairs.png"),
         ("intervene --interventions lr-up --blocks 1 {}", "results/intervene/mitigation.csv"),
         ("mitigate --methods sd {}", "results/mitigate/ranking.csv"),
-        ("localize --after-cleaning {}", "results/localize/before_after.png"),
-        ("clean colored-mnist --limit 64 --test-limit 20 --out tidy", "tidy-report/cleaning.png"),
+        pytest.param("localize --after-cleaning {}", "results/localize/before_after.png", marks=pytest.mark.thorough),
+        pytest.param(
+            "clean colored-mnist --limit 64 --test-limit 20 --out tidy",
+            "tidy-report/cleaning.png",
+            marks=pytest.mark.thorough,
+        ),
         ("bench --model small-cnn --size 8 --batch-size 4 --rounds 1 --no-whole-run", "results/bench/bench.csv"),
     ],
 )

@@ -34,11 +34,6 @@ def undisturbed(tmp_path_factory):
     return stored_weights(store)
 
 
-def hear_ctrl_c():
-    """A shell's background jobs ignore it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 def checkpoint_files(store):
     return list(Path(store).glob("runs/*/checkpoints/[!.]*"))
 
@@ -55,13 +50,12 @@ def stop_at(monkeypatch, step):
     monkeypatch.setattr(loop.Batches, "__getitem__", fetching)
 
 
+@pytest.mark.thorough
 def test_signals_and_kill_9_at_random_moments(store, undisturbed):
     rng = random.Random(0)
     for sent in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
         began, environment = time.time(), os.environ | {"SHORTCUTLOC_CHECKPOINT_SECONDS": "0"}
-        process = subprocess.Popen(
-            command("localize", "--store", store, *flags(OPTIONS)), env=environment, preexec_fn=hear_ctrl_c
-        )
+        process = subprocess.Popen(command("localize", "--store", store, *flags(OPTIONS)), env=environment)
         wait_until(lambda began=began: any(file.stat().st_mtime > began for file in checkpoint_files(store)))
         time.sleep(rng.uniform(0, 0.4))
         process.send_signal(sent)
@@ -86,6 +80,7 @@ def test_a_cut_off_checkpoint_starts_again(monkeypatch, undisturbed):
     torch.testing.assert_close(stored_weights("mlruns"), undisturbed, rtol=0, atol=0)
 
 
+@pytest.mark.thorough
 def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch, undisturbed, capsys):
     def full(tensors, path, metadata):
         Path(path).write_bytes(b"half")

@@ -110,6 +110,7 @@ def test_what_a_detector_cannot_do_is_refused_before_training(scenes):
     assert sl.runs().empty
 
 
+@pytest.mark.thorough
 def test_every_method_that_changes_only_the_data_trains_a_detector(scenes, monkeypatch):
     monkeypatch.setattr(silverlining, "STEPS", 1)
     result = sl.mitigate(scenes, methods="all", hold_out=True, **OVERLAY, **TINY)

@@ -127,6 +127,7 @@ def built_in(tmp_path):
     shutil.unpack_archive(FORMATS / "1-built-in.tar.xz", tmp_path, filter="data")
 
 
+@pytest.mark.thorough
 def test_built_in_settings_that_were_finished_are_not_trained_again(built_in, monkeypatch):
     monkeypatch.setattr(loop.Batches, "__getitem__", None)
     runs, old = Store.at("store").runs(), pd.read_csv("errors.csv", dtype={"shared": str})

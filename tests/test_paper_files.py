@@ -13,6 +13,8 @@ from shortcutloc.analysis.intervals import span
 from shortcutloc.results.files import csv_text
 from shortcutloc.results.latex import latex
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):

@@ -58,6 +58,7 @@ def test_mlflow_mirrors_every_network_once_and_the_store_can_move(store, tmp_pat
         sl.load_network(parent.info.run_id, moved)
 
 
+@pytest.mark.thorough
 def test_the_command_line_logs_aside_and_a_finished_run_needs_no_mlflow(store):
     code = (
         "import sys, shortcutloc.cli.commands as cli\ntry: cli.main()\nfinally: print('mlflow' in sys.modules, end='')"

@@ -60,11 +60,11 @@ def _binned(listing: Listing, bins: object) -> Listing:
     binned = np.where(numbers.isna(), "", names[np.searchsorted(edges, numbers, side="right")])
     return replace(listing, table=listing.table.assign(attribute=binned))
 
-# %% ../../nbs/api/data/selection.ipynb #8fcffef8
+# %% ../../nbs/api/data/selection.ipynb #7752bc9a
 def _without_hidden_test(listing: Listing, notes: list[str]) -> Listing:
     table = listing.table
     test = table["split"] == "test" if "split" in table else np.zeros(len(table), bool)
-    hidden, others = set(table["label"][test]), set(table["label"][~test])
+    hidden, others = set(table["label"][test].unique()), set(table["label"][~test].unique())
     if not others or hidden not in ({""}, {"-1"}) or hidden <= others:
         return listing
     notes.append(f"Skipped the {test.sum():,} pictures of the test split, which has no labels.")
@@ -80,11 +80,11 @@ def _one_spelling(parts: Sequence[Listing], notes: list[str]) -> list[Listing]:
     tables = [p.table.assign(**{r: plain_numbers(p.table[r]) for r in mixed if r in p.table}) for p in parts]
     return [replace(part, table=table) for part, table in zip(parts, tables)]
 
-# %% ../../nbs/api/data/selection.ipynb #1d293375
+# %% ../../nbs/api/data/selection.ipynb #0988164e
 def _labelled(parts: Sequence[Listing], options: DataOptions, notes: list[str]) -> list[Listing]:
     notes += [note for part in parts for note in part.notes]
     parts = _one_spelling([_without_hidden_test(part, notes) for part in parts], notes)
-    findings = _findings(label for part in parts for label in part.table["label"])
+    findings = _findings(label for part in parts for label in part.table["label"].unique())
     if options.positive is not None:
         parts = [_against_rest(part, options, sorted(findings), notes) for part in parts]
     elif options.classes is None and (shared := sorted(name for name, count in findings.items() if count > 1)):
@@ -128,9 +128,9 @@ def _with_test(listing: Listing, other: Listing, notes: list[str]) -> Listing:
     table[twins] = table[twins].fillna(-1).astype(int)
     return replace(listing, table=table, pictures=join_pictures([listing.pictures, other.pictures]))
 
-# %% ../../nbs/api/data/selection.ipynb #fef32177
+# %% ../../nbs/api/data/selection.ipynb #aca17aa2
 def _with_classes(listing: Listing, classes: str | Sequence[str], scoring: bool, notes: list[str]) -> Listing:
-    known = in_order(listing.table["label"])
+    known = in_order(listing.table["label"].unique())
     names = listed(classes if isinstance(classes, str) else list(classes), known)
     if scoring and set(known) <= set(names):
         return replace(listing, classes=names)
@@ -140,7 +140,7 @@ def _with_classes(listing: Listing, classes: str | Sequence[str], scoring: bool,
         notes.append(f"Skipped {count:,} pictures of the classes that were not chosen: {some(others)}.")
     return replace(listing, table=listing.table[listing.table["label"].isin(kept)], classes=kept)
 
-# %% ../../nbs/api/data/selection.ipynb #961a3a27
+# %% ../../nbs/api/data/selection.ipynb #fb98ec11
 def select(listing: Listing, options: DataOptions, notes: list[str], scoring: bool = False) -> Listing:
     "The listing with its labels, classes and splits as `options` want them."
     listing, *others = _labelled([listing, *([] if options.test is None else [_other_test(options)])], options, notes)
@@ -150,7 +150,7 @@ def select(listing: Listing, options: DataOptions, notes: list[str], scoring: bo
     if options.classes is not None:
         listing = _with_classes(listing, options.classes, scoring, notes)
     check_listing(listing)
-    present = in_order(listing.table["label"])
+    present = in_order(listing.table["label"].unique())
     classes = [name for name in listing.classes if scoring or name in present] if listing.classes else present
     table = for_scoring(listing.table, notes) if scoring else with_splits(listing.table, options.data_seed, notes)
     table = with_validation(table, options.data_seed, notes) if options.hold_out and not scoring else table

@@ -26,10 +26,10 @@ def in_order(names: Iterable[str]) -> list[str]:
     "Distinct names, with numbers in numeric order."
     return sorted(set(names), key=lambda name: (not name.isdecimal(), int(name) if name.isdecimal() else 0, name))
 
-# %% ../../nbs/api/data/splitting.ipynb #06c65ee7
+# %% ../../nbs/api/data/splitting.ipynb #bd4da2a1
 def _check_spellings(column: pd.Series, role: str) -> None:
     spellings = defaultdict(list)
-    for value in in_order(column):
+    for value in in_order(column.unique()):
         folded = " ".join(unicodedata.normalize("NFC", value).casefold().split())
         spellings[str(int(value)) if value.isdecimal() else folded].append(value)
     if mixed := [" and ".join(values) for values in spellings.values() if len(values) > 1]:
@@ -88,13 +88,13 @@ def _held_out(table: pd.DataFrame, seed: int) -> np.ndarray:
     held[rows] = True
     return held
 
-# %% ../../nbs/api/data/splitting.ipynb #4e1b96f7
+# %% ../../nbs/api/data/splitting.ipynb #28b1ffc8
 def with_splits(table: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFrame:
     "The table with a training and a test split, both holding every class."
     if table["label"].nunique() < 2:
         raise InputError(f"A classifier needs two classes or more; the data has only: {some(set(table['label']))}.")
     table = table.copy() if "split" in table else table.assign(split="train")
-    splits = set(table["split"])
+    splits = set(table["split"].unique())
     table["given_split"] = table["split"] if len(splits) > 1 else "train"
     if splits == {"train", "val"}:
         table["split"] = table["split"].replace("val", "test")
@@ -106,7 +106,7 @@ def with_splits(table: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFram
         why = "No split was given" if splits == {"train"} else "There is one split"
         notes.append(f"{why}: {held:,} of {len(table):,} pictures are held out ({how}stratified, seed {seed}).")
     for split in ("train", "test"):
-        if absent := in_order(set(table["label"]) - set(table["label"][table["split"] == split])):
+        if absent := in_order(set(table["label"].unique()) - set(table["label"][table["split"] == split].unique())):
             raise InputError(f"The {split} split has no pictures of class {some(absent)}. Add some, or drop the class.")
     if "group" in table and (shared := table.groupby("group")["split"].nunique().loc[lambda n: n > 1]).size:
         raise InputError(f"These groups are in more than one split: {some(shared.index)}. Move each to one split.")

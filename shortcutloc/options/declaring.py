@@ -123,15 +123,15 @@ class Options:
         values = {name: getattr(self, name) for name in declared}
         return {name: values[name] for name, (_, each, about) in declared.items() if about.enters(values[name], each)}
 
-# %% ../../nbs/api/options/declaring.ipynb #413f0117
+# %% ../../nbs/api/options/declaring.ipynb #8a4868b0
 def declarations(kind: type[Options]) -> dict[str, tuple[str, Field, Option]]:
     "For each option of `kind`: its panel, its field (with the type and the default), and the rest of its declaration."
     declared = {
         name: (base.panel, each.metadata["option"])
         for base in reversed(kind.__mro__)
         if issubclass(base, Options)
-        for name, each in vars(base).get("__dataclass_fields__", {}).items()
-        if name in inspect.get_annotations(base) and "option" in each.metadata
+        for name in inspect.get_annotations(base)
+        if (each := vars(base).get("__dataclass_fields__", {}).get(name)) and "option" in each.metadata
     }
     return {each.name: (declared[each.name][0], each, declared[each.name][1]) for each in fields(kind)}
 
