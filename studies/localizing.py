@@ -21,6 +21,11 @@ def demo(folder):
     return shares | {"anchors": anchors.reset_index(), "timeline": result.timeline}
 
 
+def bf16(folder):
+    "The demo's shares in bf16."
+    return sl.localize(precision="bf16", track=False).contributions[SHARES]
+
+
 def shapley(folder):
     "The demo with every set of blocks."
     result = sl.localize(sets="all", track=False, keep_weights=False)
@@ -47,4 +52,4 @@ def cleaning(folder):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, demo, shapley, batchnorm, cleaning)
+    run_parts(__doc__, demo, bf16, shapley, batchnorm, cleaning)
