@@ -22,7 +22,7 @@ def _share_as_written(value: Any, what: str) -> Any:
     number(value, what, most=1)
     return value
 
-# %% ../../nbs/api/options/cleaning.ipynb #9493eb93
+# %% ../../nbs/api/options/cleaning.ipynb #da71b36c
 @dataclass(kw_only=True)
 class CorrectionOptions(Options):
     "How SilverLining finds and corrects a shortcut."
@@ -46,7 +46,9 @@ class CorrectionOptions(Options):
         _share_as_written,
         InKey.ALWAYS,
     )
-    k_spectral: float | str | None = option(None, "The same, in the spectrum.", _share_as_written, InKey.ALWAYS)
+    k_spectral: float | str | None = option(
+        None, "The same, in the spectrum. Default: the preset's.", _share_as_written, InKey.ALWAYS
+    )
     beta: float = option(
         0.95, "The share of a blended magnitude that comes from the reference.", up_to(1, zero=True), InKey.ALWAYS
     )

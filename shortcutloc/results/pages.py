@@ -25,8 +25,10 @@ from .files import check_replaceable, file_bytes, for_paper, marked_files, paper
 # %% auto #0
 __all__ = ['Section', 'Page', 'Result', 'settings_section']
 
-# %% ../../nbs/api/results/pages.ipynb #2710be90
-_BODY = """<div class="shortcutloc"><style>
+# %% ../../nbs/api/results/pages.ipynb #e583fac5
+_BODY = """{% macro marked(text) %}{% for part in text.split("`") -%}
+{% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}{% endfor %}{% endmacro -%}
+<div class="shortcutloc"><style>
 .shortcutloc table {border-collapse: collapse; margin: .6em 0; font-variant-numeric: tabular-nums; width: auto}
 .shortcutloc th, .shortcutloc td {padding: .2em .7em; text-align: left; border-bottom: 1px solid #8884}
 .shortcutloc img {max-width: 100%} .shortcutloc .wide {overflow-x: auto} .shortcutloc code {overflow-wrap: anywhere}
@@ -34,13 +36,13 @@ _BODY = """<div class="shortcutloc"><style>
 .shortcutloc dd {margin: 0 0 .5em; float: none; width: auto} .shortcutloc dt {float: none; width: auto}
 </style>
 {% if lead %}<dl>{% for name, text in lead.items() %}<dt>{{ name }}</dt>
-<dd>{% for part in text.split("`") %}{% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}
-{%- endfor %}</dd>{% endfor %}
+<dd>{{ marked(text) }}</dd>{% endfor %}
 {% for name, each in advice.items() %}<dt>{{ name }}</dt>
-<dd>{{ each.text }}{% if each.command %}<br><code>{{ each.command }}</code>{% endif %}</dd>{% endfor %}</dl>{% endif %}
-{% for text in warnings %}<p class="warning">{{ text }}</p>{% endfor %}
+<dd>{{ marked(each.text) }}{% if each.command %}<br><code>{{ each.command }}</code>{% endif %}</dd>
+{% endfor %}</dl>{% endif %}
+{% for text in warnings %}<p class="warning">{{ marked(text) }}</p>{% endfor %}
 {% for section in sections %}{% if section.title %}<h{{ level }}>{{ section.title }}</h{{ level }}>{% endif %}
-{% if section.text %}<p>{{ section.text }}</p>{% endif %}
+{% if section.text %}<p>{{ marked(section.text) }}</p>{% endif %}
 {% if section.table is not none %}<div class="wide"><table>
 <tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in section.table.astype("object").values %}<tr>{% for cell in row -%}
@@ -69,13 +71,13 @@ class Section:
 def _small(figure: Figure) -> bytes:
     return png(figure, dpi=80)
 
-# %% ../../nbs/api/results/pages.ipynb #d9a24fd1
+# %% ../../nbs/api/results/pages.ipynb #61c6a0d1
 @dataclass(frozen=True)
 class Page:
     "What a result has to say."
 
     title: str
-    lead: dict[str, str]  # the answers first; `backticks` mark code
+    lead: dict[str, str]  # the answers first
     warnings: list[str]
     sections: list[Section]
     advice: Mapping[str, Advice] = field(default_factory=dict)
