@@ -48,7 +48,7 @@ serve:
 	$(PYTHON) -m http.server --bind 127.0.0.1 --directory _docs $(PORT)
 
 lab: $(READY)
-	$(BIN)/jupyter lab --ip 127.0.0.1 nbs/guides/tutorial.ipynb
+	$(BIN)/jupyter lab --ip 127.0.0.1 --notebook-dir . nbs/guides/tutorial.ipynb
 
 $(READY): settings.ini setup.py pyproject.toml
 	$(PYTHON) -m venv .venv
