@@ -16,6 +16,8 @@ import shortcutloc as sl
 from shortcutloc.common.messages import Stopped
 from shortcutloc.training import checkpoints, loop
 
+pytestmark = pytest.mark.thorough
+
 OPTIONS = {
     "limit": 256,
     "test_limit": 40,
@@ -50,7 +52,6 @@ def stop_at(monkeypatch, step):
     monkeypatch.setattr(loop.Batches, "__getitem__", fetching)
 
 
-@pytest.mark.thorough
 def test_signals_and_kill_9_at_random_moments(store, undisturbed):
     rng = random.Random(0)
     for sent in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
@@ -80,7 +81,6 @@ def test_a_cut_off_checkpoint_starts_again(monkeypatch, undisturbed):
     torch.testing.assert_close(stored_weights("mlruns"), undisturbed, rtol=0, atol=0)
 
 
-@pytest.mark.thorough
 def test_a_full_disk_keeps_the_last_checkpoint(monkeypatch, undisturbed, capsys):
     def full(tensors, path, metadata):
         Path(path).write_bytes(b"half")

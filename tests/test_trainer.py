@@ -61,6 +61,7 @@ def test_agrees_with_the_reference(optimizer, anchor):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "vgg11", "deit-ti", pytest.param("convnext-t", marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_the_papers_networks_agree_with_the_reference(name):
     torch.manual_seed(0)
     blocks, data = sl.load_model(name, 3, size=32).double(), batches(2, size=32, images=4)
@@ -195,6 +196,7 @@ def test_bf16_autocast_keeps_float32_weights_and_stays_close():
     assert rough.dtype == torch.float32 and 0 < (exact - rough).abs().max() < 0.01
 
 
+@pytest.mark.thorough
 def test_one_compilation_serves_every_copy(monkeypatch):
     graphs, original = [], torch.compile
     monkeypatch.setattr(torch, "compile", partial(original, backend=lambda graph, x, **_: graphs.append(1) or graph))

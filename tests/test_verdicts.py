@@ -53,6 +53,7 @@ def noisy_shares(rng, truth, seeds, training, test):
     "seeds, training, test",
     [(1, 0, 0.3), (2, 0.3, 0.02), (3, 1.0, 0.02), (3, [0, 0, 2, 0, 0], 0.02), (10, 1.0, 0.02)],
 )
+@pytest.mark.thorough
 def test_blocks_that_do_not_differ_are_seldom_named(seeds, training, test):
     rng, named = np.random.default_rng(0), []
     for _ in range(TRIALS):
