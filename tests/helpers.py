@@ -21,6 +21,11 @@ ROOT = Path(__file__).parent.parent
 TINY = {"limit": 96, "test_limit": 40, "epochs": 1, "seeds": 1, "device": "cpu"}
 
 
+def notebooks(pattern):
+    """Without the copies that JupyterLab keeps."""
+    return [path for path in (ROOT / "nbs").glob(pattern) if path.parent.name != ".ipynb_checkpoints"]
+
+
 def picture(path, value=None, size=(16, 16), seed=None):
     """Write a plain picture of one colour, or else noise."""
     path.parent.mkdir(parents=True, exist_ok=True)

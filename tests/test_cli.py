@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, TINY, flags
+from helpers import ROOT, TINY, flags, notebooks
 
 from shortcutloc.store.stores import Store
 
@@ -88,7 +88,7 @@ assert set(timing.run) == {"steps", "other"}
 
 def test_every_module_has_its_notebook():
     exported = set()
-    for path in (ROOT / "nbs/api").rglob("*.ipynb"):
+    for path in notebooks("api/**/*.ipynb"):
         source = "".join(line for cell in json.loads(path.read_text("utf-8"))["cells"] for line in cell["source"])
         exported.update(re.findall(r"default_exp ([\w.]+?)(?=#|\s|$)", source))
     modules = {

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlparse
 import nbclient
 import nbformat
 import pytest
-from helpers import ROOT, TINY, command, free_port, serving
+from helpers import ROOT, TINY, command, free_port, notebooks, serving
 from playwright.sync_api import expect, sync_playwright
 
 import shortcutloc as sl
@@ -154,7 +154,7 @@ def text_of(path):
 @needs_site
 def test_the_site_shows_the_source_of_every_definition():
     missing, count = [], 0
-    for path in (ROOT / "nbs").glob("api/**/[!_]*.ipynb"):
+    for path in notebooks("api/**/[!_]*.ipynb"):
         text = text_of(SITE / path.relative_to(ROOT / "nbs").with_suffix(".html"))
         for source in ("".join(cell["source"]) for cell in json.loads(path.read_text("utf-8"))["cells"]):
             for node in ast.parse(source).body if source.startswith("#| export") else []:
@@ -171,7 +171,7 @@ def test_the_site_shows_no_raw_repr():
     found = [
         f"{path.relative_to(SITE)}: {each}" for path in SITE.rglob("*.html") for each in raw.findall(text_of(path))
     ]
-    for path in (ROOT / "nbs").rglob("[!_]*.ipynb"):  # Quarto drops some silently, and with them a figure
+    for path in notebooks("**/[!_]*.ipynb"):  # Quarto drops some silently, and with them a figure
         for cell in json.loads(path.read_text("utf-8"))["cells"]:
             texts = [
                 each["data"]["text/plain"]
