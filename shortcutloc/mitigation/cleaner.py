@@ -37,6 +37,28 @@ def fill_with_mean(pixels: Tensor, mask: Tensor) -> Tensor:
     mean = (pixels * ~mask).sum((2, 3), keepdim=True) / (~mask).sum().clamp(min=1)
     return torch.where(mask, mean, pixels)
 
+# %% ../../nbs/api/mitigation/cleaner.ipynb #dc300c96
+def _blend(pixels: Tensor, frequencies: Tensor, magnitudes: Tensor, beta: float) -> Tensor:
+    "The images with their magnitudes at `frequencies` moved by the share `beta` to `magnitudes` (N, 3, F)."
+    shape = torch.tensor(pixels.shape[2:])
+    fits = (2 * frequencies.abs() <= shape).all(1)
+    down, across = (frequencies[fits] % shape).T
+    spectrum = torch.fft.fft2(pixels, norm="forward")
+    own, theirs = spectrum[..., down, across], magnitudes[..., fits].to(pixels.device)
+    theirs = theirs.mean(1, keepdim=True) if pixels.shape[1] == 1 else theirs
+    spectrum[..., down, across] = torch.polar(own.abs().lerp(theirs, beta), own.angle())
+    return torch.fft.ifft2(spectrum, norm="forward").real.clamp(0, 1)
+
+# %% ../../nbs/api/mitigation/cleaner.ipynb #3be07c5b
+def _pick(known: np.ndarray, reference: str, labels: Any, count: int, seed: int) -> np.ndarray:
+    "For each of `count` images, a position among the references, whose classes are `known`."
+    rng = rng_for(seed, "references")
+    if reference == "any":
+        return rng.integers(len(known), size=count)
+    if labels is None:
+        raise InputError(f"This cleaner takes references of the {reference} class. Give the images' labels.")
+    return np.array([rng.choice(np.flatnonzero((known == int(y)) == (reference == "same"))) for y in labels])
+
 # %% ../../nbs/api/mitigation/cleaner.ipynb #afc94cd9
 CLEANER_FORMAT = 1
 
@@ -71,24 +93,6 @@ class Cleaner:
         "A hash of all that it does."
         return digest(*(value.numpy() if isinstance(value, Tensor) else value for value in vars(self).values()))
 
-    def _pick(self, labels: Any, count: int, seed: int) -> np.ndarray:
-        rng, known = rng_for(seed, "references"), self.reference_labels.numpy()
-        if self.reference == "any":
-            return rng.integers(len(known), size=count)
-        if labels is None:
-            raise InputError(f"This cleaner takes references of the {self.reference} class. Give the images' labels.")
-        return np.array([rng.choice(np.flatnonzero((known == int(y)) == (self.reference == "same"))) for y in labels])
-
-    def _blend(self, pixels: Tensor, picks: np.ndarray) -> Tensor:
-        shape = torch.tensor(pixels.shape[2:])
-        fits = (2 * self.frequencies.abs() <= shape).all(1)
-        down, across = (self.frequencies[fits] % shape).T
-        spectrum = torch.fft.fft2(pixels, norm="forward")
-        own, theirs = spectrum[..., down, across], self.references[picks][..., fits].to(pixels.device)
-        theirs = theirs.mean(1, keepdim=True) if pixels.shape[1] == 1 else theirs
-        spectrum[..., down, across] = torch.polar(own.abs().lerp(theirs, self.beta), own.angle())
-        return torch.fft.ifft2(spectrum, norm="forward").real.clamp(0, 1)
-
     def apply(self, images: Tensor, labels: Any = None, seed: int = 0) -> Tensor:
         "Clean a float batch (N, 3, H, W) or (N, 1, H, W), from 0 to 1. `seed` picks the references."
         if (
@@ -101,7 +105,8 @@ class Cleaner:
             raise InputError("Give a float tensor (N, 3, H, W) or (N, 1, H, W) with values from 0 to 1.")
         mask, fill = cover(self.mask[None], images.shape[2:]).to(images.device), self.fill.to(images.device)
         if len(self.frequencies):
-            images = self._blend(fill_with_mean(images.float(), mask), self._pick(labels, len(images), seed))
+            picks = _pick(self.reference_labels.numpy(), self.reference, labels, len(images), seed)
+            images = _blend(fill_with_mean(images.float(), mask), self.frequencies, self.references[picks], self.beta)
         return torch.where(mask, fill.mean() if images.shape[1] == 1 else fill[:, None, None], images)
 
     def save(self, path: str | Path) -> None:

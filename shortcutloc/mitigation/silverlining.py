@@ -146,6 +146,14 @@ def cleaned(cleaner: Cleaner, images: Images, seed: int = 0) -> Images:
         lambda chunk, start: cleaner.apply(chunk.pixels(), chunk.labels, derive_seed(seed, start)), "Cleaning"
     )
 
+# %% ../../nbs/api/mitigation/silverlining.ipynb #06a5db72
+def _check_references(job: Job, reference: str) -> None:
+    if job.free is None and reference != "any":
+        remedy = f"Give {flag('shortcut_free')} with them"
+        raise InputError(f"References chosen by class would bring their class's cue. {remedy}.")
+    if job.free is not None and len(set(job.images.labels[job.free])) < (1 if reference == "any" else job.classes):
+        raise InputError("Too few pictures are marked shortcut-free to serve as references. Mark some in each class.")
+
 # %% ../../nbs/api/mitigation/silverlining.ipynb #f6472352
 @METHODS.register("silverlining")
 @dataclass
@@ -161,19 +169,12 @@ class SilverLining(CorrectionOptions, Method):
     def check(self, job: Job) -> None:
         if self.patch is not None and not 2 <= job.images.view.size / self.patch <= 64:
             raise InputError(f"A patch of {self.patch} px must fit 2 to 64 times into {job.images.view.size} px.")
-        if job.free is None and self.reference != "any":
-            remedy = f"Give {flag('shortcut_free')} with them"
-            raise InputError(f"References chosen by class would bring their class's cue. {remedy}.")
-        if job.free is not None and len(set(job.images.labels[job.free])) < (
-            1 if self.reference == "any" else job.classes
-        ):
-            raise InputError(
-                "Too few pictures are marked shortcut-free to serve as references. Mark some in each class."
-            )
+        _check_references(job, self.reference)
         if np.bincount(job.images.labels).min() < 20:
             warn("With under 20 images of a class, the evidence for a shortcut is mostly chance.")
 
-    def _finding(self, kind: str, evidence: Tensor, stamped: Tensor) -> Finding:
+    def _finding(self, kind: str, evidence: Tensor, stamped: Tensor | None = None) -> Finding:
+        stamped = torch.zeros_like(evidence) if stamped is None else stamped
         threshold = self.threshold or THRESHOLDS[kind]
         strong = (evidence >= threshold - MARGINS[kind]) & (evidence.max() >= threshold) | (stamped > 0)
         applied = bool(strong.any()) if self.corrections == "auto" else self.corrections in (kind, "both")
@@ -206,7 +207,7 @@ class SilverLining(CorrectionOptions, Method):
             frequencies = _frequencies(cells, patch)
             candidates = torch.cat([frequencies, frequencies.new_zeros(1, 2)]).unique(dim=0)  # and the mean brightness
             evidence = probe_auc(_magnitudes(sample, candidates).mT, sample.labels)
-        finding = replace(self._finding("spectral", evidence, 0 * evidence), attention=attention)
+        finding = replace(self._finding("spectral", evidence), attention=attention)
         if self.refine and finding.strong.any():
             frequencies = torch.cat([candidates[finding.strong], -candidates[finding.strong]]).unique(dim=0)
         return frequencies[: len(frequencies) * finding.applied], finding
@@ -231,22 +232,7 @@ class SilverLining(CorrectionOptions, Method):
         return cleaner, {"spatial": spatial, "spectral": spectral}
 
     def revision(self, job: Job) -> int:
-        "3 where the floor can change the mask, 2 where a stamp does, 1 where a tint can; with 0.1 to spare for seeds."
-        images, patch = self.plain(job)
-        sample = sample_of(images, 0)
-        colourless = tinted(sample)
-        now, bare = (_patch_evidence(sample[:256], patch, colourless, floor) for floor in (1e-5, 0))
-        if (
-            self.corrections != "spectral"
-            and self._finding("spatial", bare + 0.1, 0 * bare).strong[now < bare - 0.1].any()
-        ):
-            return 3
-        if self.corrections != "spectral" and self._stamps(sample, patch, colourless).any():
-            return 2
-        if not colourless:
-            return 0
-        best = max(_patch_evidence(sample, patch, colourless).max() for colourless in (False, True))
-        return int(self._finding("spatial", best + 0.1, 0 * best).applied)
+        return _revision(self, job)
 
     def fit(self, job: Job) -> nn.Sequential:
         cleaner, findings = self.search(job)
@@ -286,3 +272,19 @@ class NaiveMasking(Method):
 
     def fit(self, job: Job) -> nn.Sequential:
         return job.train(images=self.masked(job))
+
+# %% ../../nbs/api/mitigation/silverlining.ipynb #fd9c9911
+def _revision(method: SilverLining, job: Job) -> int:
+    "3 where the floor can change the mask, 2 where a stamp does, 1 where a tint can; with 0.1 to spare for seeds."
+    images, patch = method.plain(job)
+    sample, spatial = sample_of(images, 0), method.corrections != "spectral"
+    colourless = tinted(sample)
+    now, bare = (_patch_evidence(sample[:256], patch, colourless, floor) for floor in (1e-5, 0))
+    if spatial and method._finding("spatial", bare + 0.1).strong[now < bare - 0.1].any():
+        return 3
+    if spatial and method._stamps(sample, patch, colourless).any():
+        return 2
+    if not colourless:
+        return 0
+    best = max(_patch_evidence(sample, patch, colourless).max() for colourless in (False, True))
+    return int(method._finding("spatial", best + 0.1).applied)
