@@ -77,7 +77,7 @@ def drift_cautions(runs: Sequence[Run]) -> list[str]:
     if not drifts:
         return []
     return [
-        f"Training did not repeat exactly between the passes of {len(drifts)} runs: an anchor's error moved by up to "
-        f"{100 * max(drifts):.1f} points. Their shares set networks against the first pass's anchors, which not all of "
-        "them shared blocks with. For exact shares, train in one pass, in another store."
+        f"Training did not repeat exactly between passes, in {len(drifts)} of the runs: an anchor's error moved by up "
+        f"to {100 * max(drifts):.1f} points. Their shares set networks against the first pass's anchors, which not all "
+        "of them shared blocks with. For exact shares, train in one pass, in another store."
     ]
