@@ -135,3 +135,20 @@ def test_saving_replaces_only_our_own_unchanged_files():
     with pytest.raises(sl.InputError, match="changed since: groups.csv"):
         shown.save("out")
     assert Path("out/groups.csv").read_text() == "my notes"
+
+
+@pytest.mark.parametrize(
+    "change, has_bf16, advised",
+    [
+        ({}, True, True),
+        ({}, False, False),
+        ({"epochs": 1}, True, False),
+        ({"precision": "float32"}, True, False),
+        ({"model": "small-cnn"}, True, False),
+    ],
+)
+def test_a_long_run_suggests_bf16_where_it_may_pay(monkeypatch, change, has_bf16, advised):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: has_bf16)
+    long = {"model": "resnet18", "size": 64, "limit": 100, "test_limit": 20, "epochs": 300, "device": "cpu"}
+    setup = Setup(LocalizeOptions(**long | change))
+    assert ("may shorten" in repr(setup)) == advised and setup.precision == "float32"

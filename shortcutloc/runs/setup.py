@@ -71,7 +71,8 @@ def _rate_caution(setup: Setup, blocks: nn.Sequential) -> str | None:
 def _speed_advice(setup: Setup, blocks: nn.Sequential) -> list[str]:
     long = len(setup.data.train) * setup.recipe.epochs * setup.data.view.size**2 > 1e8 and _is_large(blocks)
     if long and setup.device.type == "cpu" and setup.options.precision == "auto" and cpu_has_bf16():
-        return [f"This CPU has bf16 instructions, so {flag('precision', 'bf16')} would shorten this long training."]
+        advice = f"This CPU has bf16 instructions, so {flag('precision', 'bf16')} may shorten this long training."
+        return [f"{advice} `shortcutloc bench --precision bf16` times a step in it."]
     return []
 
 # %% ../../nbs/api/runs/setup.ipynb #1c2fc56d
@@ -137,6 +138,7 @@ class Setup:
 
     def __repr__(self) -> str:
         recipe = self.recipe
-        how = f"{recipe.epochs} epochs of {recipe.optimizer} at rate {recipe.lr:.3g}, batch {recipe.batch_size}"
+        length = "1 epoch" if recipe.epochs == 1 else f"{recipe.epochs} epochs"
+        how = f"{length} of {recipe.optimizer} at rate {recipe.lr:.3g}, batch {recipe.batch_size}"
         training = f"{self.name}: {how}, on {self.device} in {self.precision}."
         return "\n".join([repr(self.data), *self.notes, training, *self._advice])
