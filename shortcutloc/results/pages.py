@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ from .files import check_replaceable, file_bytes, for_paper, marked_files, paper
 __all__ = ['Section', 'Page', 'Result', 'settings_section']
 
 # %% ../../nbs/api/results/pages.ipynb #e583fac5
-_BODY = """{% macro marked(text) %}{% for part in text.split("`") -%}
+_BODY = """{% macro marked(text) %}{% for part in spans(text) -%}
 {% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}{% endfor %}{% endmacro -%}
 <div class="shortcutloc"><style>
 .shortcutloc table {border-collapse: collapse; margin: .6em 0; font-variant-numeric: tabular-nums; width: auto}
@@ -55,6 +56,7 @@ _DOCUMENT = """<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><title
 <meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,"></head>
 <body style="font: 15px/1.45 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em">
 <h1>{{ title }}</h1>{{ body }}</body></html>"""
+_CODE = re.compile(r"(?<!\w)`([^`]+)`(?!\w)")
 
 # %% ../../nbs/api/results/pages.ipynb #f284276c
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Page:
 
         sections = [section for section in self.sections if details or not section.detail]
         shown = vars(self) | {"sections": sections, "level": 2 if details else 4, "scale": 100 if details else 80}
-        return jinja2.Template(_BODY, autoescape=True).render(shown, encode=encode)
+        return jinja2.Template(_BODY, autoescape=True).render(shown, encode=encode, spans=_CODE.split)
 
     def document(self, draw: Callable[[Figure], bytes] = png) -> str:
         body = Markup(self.body(True, draw))
