@@ -71,8 +71,8 @@ def _rate_caution(setup: Setup, blocks: nn.Sequential) -> str | None:
 def _speed_advice(setup: Setup, blocks: nn.Sequential) -> list[str]:
     long = len(setup.data.train) * setup.recipe.epochs * setup.data.view.size**2 > 1e8 and _is_large(blocks)
     if long and setup.device.type == "cpu" and setup.options.precision == "auto" and cpu_has_bf16():
-        advice = f"This CPU has bf16 instructions, so {flag('precision', 'bf16')} may shorten this long training."
-        return [f"{advice} `shortcutloc bench --precision bf16` times a step in it."]
+        bf16 = flag("precision", "bf16")
+        return [f"This CPU has bf16 instructions, so {bf16} may shorten this long training. `bench` can time it."]
     return []
 
 # %% ../../nbs/api/runs/setup.ipynb #1c2fc56d
