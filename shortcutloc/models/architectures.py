@@ -87,6 +87,16 @@ def _small_cnn(num_classes: int, pretrained: bool, size: Size | None) -> nn.Modu
         raise _not_pretrained()
     return small_cnn(num_classes)
 
+# %% ../../nbs/api/models/architectures.ipynb #03a2c3bf
+def _imagenet_weights(name: str) -> Mapping[str, Tensor]:
+    from timm.models import load_state_dict_from_hf
+    from torchvision import models
+
+    try:
+        return load_state_dict_from_hf(f"timm/{name}.tv_in1k", weights_only=True)
+    except OSError:
+        return models.get_model_weights(name)["IMAGENET1K_V1"].get_state_dict(check_hash=True)
+
 # %% ../../nbs/api/models/architectures.ipynb #213a02a0
 @_network(
     "resnet18",
@@ -97,7 +107,9 @@ def _small_cnn(num_classes: int, pretrained: bool, size: Size | None) -> nn.Modu
 def _resnet18(num_classes: int, pretrained: bool, size: Size | None) -> nn.Module:
     from torchvision import models
 
-    model = models.resnet18(weights="IMAGENET1K_V1" if pretrained else None)
+    model = models.resnet18()
+    if pretrained:
+        model.load_state_dict(_imagenet_weights("resnet18"))
     model.fc = nn.Linear(512, num_classes)
     return model
 
@@ -125,7 +137,7 @@ def _vgg11(num_classes: int, pretrained: bool, size: Size | None) -> nn.Module:
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
             nn.init.zeros_(cast(Tensor, layer.bias))
     if pretrained:
-        state = models.VGG11_BN_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True)
+        state = _imagenet_weights("vgg11_bn")
         model.features.load_state_dict({k.partition(".")[2]: v for k, v in state.items() if k.startswith("features")})
     return model
 

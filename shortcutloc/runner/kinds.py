@@ -72,6 +72,7 @@ class Kind:
     as_found: ClassVar[bool] = False  # whether the user's own data gets no skew unless one is named
     boxes: ClassVar[bool] = False  # whether it takes images with boxes
     tables: ClassVar[tuple[str, ...]] = ()  # the CSV files of its folder
+    may_be_empty: ClassVar[tuple[str, ...]] = ()  # those of them that a run with no network may leave empty
     varying: ClassVar[tuple[str, ...]] = ()  # settings in which the runs of one table may differ
     setup: Setup
     options: Any
@@ -146,9 +147,9 @@ def check_run(run: Run) -> None:
     "Raise `Damaged` if a finished run lacks a file that its result needs."
     record = run.record
     check_files(run)
-    for name in KINDS[record.kind].tables:
-        rows = len(run.table(name))
-        if (record.networks and not rows) or (name == "errors" and rows != len(record.networks)):
+    for name in (kind := KINDS[record.kind]).tables:
+        rows, needed = len(run.table(name)), record.networks or name not in kind.may_be_empty
+        if (needed and not rows) or (name == "errors" and rows != len(record.networks)):
             raise Damaged(run.folder / f"{name}.csv")
 
 # %% ../../nbs/api/runner/kinds.ipynb #daa0b078

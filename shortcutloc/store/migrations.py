@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..common.cards import VERSION_1
 from ..common.hashing import digest
@@ -16,8 +17,8 @@ from ..common.messages import flag
 from ..common.network_id import NetworkId
 
 # %% auto #0
-__all__ = ['NAME', 'FORMAT', 'MIRROR_FORMAT', 'upgraded_record', 'validated_key', 'shared_test_set', 'is_outdated',
-           'upgraded_mlflow_run']
+__all__ = ['NAME', 'FORMAT', 'MIRROR_FORMAT', 'upgraded_record', 'upgraded_cuts', 'validated_key', 'shared_test_set',
+           'is_outdated', 'upgraded_mlflow_run']
 
 # %% ../../nbs/api/store/migrations.ipynb #bd8b61e4
 _CENTRE_CROPS = {"waterbirds": 224 / 256, "celeba": 1.0}
@@ -42,6 +43,11 @@ def upgraded_record(stored: Mapping[str, Any]) -> dict[str, Any]:
         derived["ended"] = stored["started"] + stored.get("metrics", {}).get("step_seconds", 0)
     digits = {"built_in_digits": any("built-in digits" in note for note in stored["notes"])}
     return digits | dict(stored) | {name: value for name, value in derived.items() if not stored.get(name)}
+
+# %% ../../nbs/api/store/migrations.ipynb #2daf6601
+def upgraded_cuts(cuts: pd.DataFrame, paired: bool) -> pd.DataFrame:
+    "A repair's table of candidates, with each one's `remedy`."
+    return cuts if "remedy" in cuts else cuts.assign(remedy="clean" if paired else "groups")
 
 # %% ../../nbs/api/store/migrations.ipynb #78c2410a
 def validated_key(key: str, scores: Mapping[str, float]) -> str:

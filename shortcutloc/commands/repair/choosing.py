@@ -21,15 +21,19 @@ from ...stats.scores import mistakes
 from ...training.evaluation import predict
 
 # %% auto #0
-__all__ = ['Losses', 'expected_errors', 'Criterion', 'Candidate', 'middle', 'search', 'choose']
+__all__ = ['Losses', 'usual_margin', 'expected_errors', 'Criterion', 'Candidate', 'middle', 'search', 'choose']
 
 # %% ../../../nbs/api/commands/repair/choosing.ipynb #58f2a073
-def expected_errors(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def usual_margin(scores: np.ndarray) -> float:
+    "The median lead of an image's highest score over its second."
+    return max(float(np.median(np.diff(np.sort(scores)[:, -2:]))), 1e-9)
+
+
+def expected_errors(scores: np.ndarray, labels: np.ndarray, margin: float | None = None) -> np.ndarray:
     "For each image."
     from scipy.special import softmax
 
-    margin = np.median(np.diff(np.sort(scores)[:, -2:]))
-    return 1 - softmax(4 * scores / max(margin, 1e-9), 1)[np.arange(len(labels)), labels]
+    return 1 - softmax(4 * scores / (margin or usual_margin(scores)), 1)[np.arange(len(labels)), labels]
 
 # %% ../../../nbs/api/commands/repair/choosing.ipynb #954cafc3
 @dataclass(frozen=True, eq=False)

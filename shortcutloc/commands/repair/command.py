@@ -16,7 +16,7 @@ from torch import nn
 from .duration import repair_seconds
 from .examples import kept_examples
 from .options import RepairOptions
-from .run import RepairRun, check_repair
+from .run import RepairNotes, RepairRun, check_repair
 from shortcutloc.commands.repair.verdict import (
     effect_lead,
     effect_section,
@@ -39,6 +39,7 @@ from ...runner.setup import Setup, title_of
 from ...stats.contributions import percent
 from ...store.exports import export_files
 from ...store.folders import Call, Record, Run
+from ...store.migrations import upgraded_cuts
 from ...store.networks import as_original, rebuild, saved_network
 
 # %% auto #0
@@ -60,7 +61,7 @@ def _block_section(record: Record, cuts: pd.DataFrame) -> Section:
     table |= {capital(_score_name(record)): cuts["error"].map(percent), "Outcome": verdicts}
     table |= {"Balanced test error": cuts["test_error"].map(percent)} if cuts["test_error"].notna().any() else {}
     title = "Short trials" if record.settings.get("trials") else "Retrainings"
-    return Section(f"{title}, on {record.method_notes[0]}", table=pd.DataFrame(table))
+    return Section(f"{title}, on {RepairNotes.of(record).chosen_on}", table=pd.DataFrame(table))
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #202a63b2
 _TRAINED_ON = {"swaps": "swaps", "groups": "balanced groups", "both": "swaps, with rare groups drawn more often"}
@@ -71,7 +72,7 @@ def _retrained(record: Record, cuts: pd.DataFrame) -> str:
     kept = f"From block {chosen['block']} on" if chosen["block"] else "Every block"
     errors = f"from {percent(record.metrics['error_before'])} to {percent(record.metrics['error'])}"
     text = f"{kept}, on {_TRAINED_ON.get(chosen['remedy'], 'clean images')}."
-    text += f" On {record.method_notes[0]}, the {_score_name(record)} goes {errors}."
+    text += f" On {RepairNotes.of(record).chosen_on}, the {_score_name(record)} goes {errors}."
     rival = f" The remedy {best['remedy']} from block {best['block']} gave {percent(best['error'])}"
     rival += f" against {percent(chosen['error'])}, which is not clearly lower."
     return text + rival * bool(best["error"] < chosen["error"])
@@ -94,11 +95,11 @@ def _declined(record: Record, cuts: pd.DataFrame) -> str:
         return f"A short trial helped, but after the whole retraining the {error}. So there is no new model."
     found = f"No retraining lowers the original's {_score_name(record)} of {percent(record.metrics['error_before'])}"
     causes = "It may not rely on this cue, it may know those images by heart, or they or the epochs may be too few"
-    return f"{found} by more than noise, on {record.method_notes[0]}. So there is no new model. {causes}."
+    return f"{found} by more than noise, on {RepairNotes.of(record).chosen_on}. So there is no new model. {causes}."
 
 
 def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> dict[str, str]:
-    figures = {"Found": found} if (found := "".join(record.method_notes[1:2])) else {}
+    figures = {"Found": found} if (found := RepairNotes.of(record).found) else {}
     figures |= effect_lead(effects) if len(effects) else {}
     if not record.networks:
         return {"Not repaired": _declined(record, cuts)} | figures
@@ -204,8 +205,8 @@ def repair_of(call: Call, model: Any = None) -> Repair:
         run.table(name) if (run.folder / f"{name}.csv").exists() else pd.DataFrame() for name in ("effects", "others")
     )
     cuts = run.table("cuts").astype(dict.fromkeys(["helps", "near_best", "chosen"], bool))
-    cuts = cuts if "remedy" in cuts else cuts.assign(remedy="clean" if record.settings.skew.paired else "groups")
-    warnings = [*call.warnings, *_seen_warnings(record, cuts), *record.method_notes[2:]]
+    cuts = upgraded_cuts(cuts, record.settings.skew.paired)
+    warnings = [*call.warnings, *_seen_warnings(record, cuts), *RepairNotes.of(record).warnings]
     warnings += repair_warnings(scores, record.classes, record.settings.normalize, _confirmed(record, effects))
     tables = cuts, scores, groups, seeds, effects, others
     network = rebuild(run, NetworkId(), model) if can_build else None

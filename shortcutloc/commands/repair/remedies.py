@@ -136,37 +136,41 @@ def _about_groups(found: Grouped) -> str:
         return found.obstacle
     rare, sizes = (np.bincount(train.labels, each, len(data.classes)) for each in (train.attributes, None))
     label = np.where(rare > 0, rare / sizes.clip(1), 2).argmin()
-    counted = f"{rare[label]:,.0f} of {sizes[label]:,} training images"
+    counted = f"{rare[label]:,.0f} of the {sizes[label]:,} that the repair took from training"
     return f"The rarest inferred group is {data.classes[label]} with {data.attributes[1]}: {counted}."
 
 # %% ../../../nbs/api/commands/repair/remedies.ipynb #74e50312
+_GOES_WITH_THE_LOOK = 1 / 3  # the least pull
+
+
+def _fitting(
+    remedies: dict[str, Remedy], relied: Relied, pull: float, balance: bool, only: str
+) -> tuple[dict[str, Remedy], list[str]]:
+    "The remedies to try, in order, and sentences on why."
+    if pull > _GOES_WITH_THE_LOOK:
+        why = [f"In rare groups, {relied.subject} pulls the model toward a wrong class."]
+    else:
+        remedies = dict(reversed(remedies.items()))
+        why = [f"Even in rare groups, {relied.subject} goes with the class: it may be a real feature."] * (pull < 1)
+    if only != "auto":
+        return {name: each for name, each in remedies.items() if name == only}, why
+    if relied.skew and not balance:
+        remedy = f"If {relied.subject} is no real feature, remove it with {flag('skew', relied.skew)}."
+        return {}, [*why, f"Without rare groups, untouched images cannot show a gain. {remedy}"]
+    return remedies, why
+
+# %% ../../../nbs/api/commands/repair/remedies.ipynb #74e05e3f
 def audited_plan(data: Data, network: nn.Sequential, relied: Relied, only: str = "auto") -> Plan:
     "For unpaired data. `only` is the option `remedy`."
     found, moves = grouped(data, only != "auto"), moves_of(relied.skew) if relied.skew else []
     images, balance = repair_images(found.data), not found.obstacle
     val, train = (_trusted(each, found.data) for each in (_scored(images.val), images.train))
-    findings = [relied.evidence, _about_groups(found)]
     if balance and is_large(network) and not (data.options.augment or data.view.transform):
         train = replace(train, images=_augmented(train.images, network))
-    remedies = _remedies(train, found, moves, balance)
-    seen, sets = was_training(data, val.images), [val]
     pull = pull_of_look(network, found.by_look(train.images), moves) if moves and balance else np.nan
-    if pull > 1 / 3:
-        findings.append(f"In rare groups, {relied.subject} pulls the model toward a wrong class.")
-        sets += _made_rare(images.val, found, moves) if seen else []
-    else:
-        remedies = dict(reversed(remedies.items()))
-        findings += [f"Even in rare groups, {relied.subject} goes with the class: it may be a real feature."] * (
-            pull < 1
-        )
-    if only != "auto":
-        remedies = {name: each for name, each in remedies.items() if name == only}
-    elif moves and not balance:
-        remedies = {}
-        findings.append(
-            f"Without rare groups, untouched images cannot show a gain. If {relied.subject} is no real feature, "
-            f"remove it with {flag('skew', relied.skew)}."
-        )
+    remedies, why = _fitting(_remedies(train, found, moves, balance), relied, pull, balance, only)
+    findings, seen = [relied.evidence, _about_groups(found), *why], was_training(data, val.images)
+    sets = [val, *(_made_rare(images.val, found, moves) if seen and pull > _GOES_WITH_THE_LOOK else [])]
     labels, every = train.images.labels, data.train.clean.labels
     control = Remedy(train.images, 0 * labels, even_weights(labels) * np.bincount(every)[labels]) if seen else None
     criterion = Criterion(sets, by_worst=True, seen=seen)

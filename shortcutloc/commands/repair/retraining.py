@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .images import Graded
 from ...common.hashing import derive_seed, rng_for
 from ...data.pairs import Images
 from ...methods.head import DFR, fitted_rows, head_features, last_linear, refit_head
@@ -23,11 +22,10 @@ from ...methods.jobs import Job
 from ...methods.losses import even_weights
 from ...models.outputs import all_outputs
 from ...runner.setup import is_large
-from ...training.evaluation import predict
 from ...training.loop import Batch, Objective
 
 # %% auto #0
-__all__ = ['first_blocks', 'retrain_from', 'set_bias', 'dfr_of']
+__all__ = ['first_blocks', 'retrain_from', 'dfr_of']
 
 # %% ../../../nbs/api/commands/repair/retraining.ipynb #3b304520
 def _refit(job: Job, network: nn.Sequential, head: nn.Linear, strata: np.ndarray) -> None:
@@ -80,24 +78,6 @@ def retrain_from(job: Job, block: int, strata: np.ndarray, weights: np.ndarray |
     if head is not None and not (more and is_large(network)):
         _refit(job, network, head, strata)
     return network.eval()
-
-# %% ../../../nbs/api/commands/repair/retraining.ipynb #4ad6d200
-def set_bias(job: Job, network: nn.Sequential, val: Graded) -> None:
-    "Shift the bias of the head in place, if the network has one and `val` has every class."
-    from scipy.optimize import minimize
-    from scipy.special import log_softmax
-
-    head, scores = last_linear(network, job.classes), predict(network, val.images, job.precision).astype(float)
-    if head is None or not np.isfinite(scores).all() or len(set(val.images.labels)) < job.classes:
-        return
-    truth, weights = np.eye(job.classes)[val.images.labels], val.weights
-
-    def loss(shift: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = log_softmax(scores + shift, 1)
-        return 1e-3 * shift @ shift - weights @ (truth * logs).sum(1), 2e-3 * shift + weights @ (np.exp(logs) - truth)
-
-    shift, bias = minimize(loss, np.zeros(job.classes), jac=True).x, fitted_rows(network, head).bias.data
-    bias += torch.from_numpy(np.diff(shift) if len(bias) == 1 else shift).to(bias)
 
 # %% ../../../nbs/api/commands/repair/retraining.ipynb #6022c47a
 def dfr_of(job: Job, held_out: Images, strata: np.ndarray) -> nn.Sequential | None:

@@ -8,19 +8,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from torch import nn
 
+from .bias import balanced_shift, set_bias, worst_group_shift
 from .choosing import Candidate, choose, middle, search
 from .effects import Outputs, effects_table, groups_table, others_table, score_table
 from .examples import before_and_after, keep_examples, removed_cue
 from .images import AS_IT_IS, repair_images, was_training
 from .options import RepairOptions
 from .remedies import Plan, Remedy, audited_plan, named_plan
-from .retraining import dfr_of, first_blocks, retrain_from, set_bias
+from .retraining import dfr_of, first_blocks, retrain_from
 from ...common.files import atomic
 from ...common.hashing import digest
 from ...common.messages import InputError, flag, say, some
@@ -44,7 +45,7 @@ from ...training.fast.kernels import standalone
 from ...training.hardware import seeded
 
 # %% auto #0
-__all__ = ['check_repair', 'trial_draws', 'RepairRun']
+__all__ = ['check_repair', 'trial_draws', 'RepairNotes', 'RepairRun']
 
 # %% ../../../nbs/api/commands/repair/run.ipynb #601b83ff
 def check_repair(options: RepairOptions) -> None:
@@ -94,7 +95,7 @@ class _Trials:
         job.images, job.title = remedy.images, f"{title}: {candidate.remedy}, from block {candidate.block}"
         network = retrain_from(job, candidate.block, remedy.strata, remedy.weights)
         if candidate.remedy in self.plan.remedies and (self.short or self.plan.criterion.by_worst):
-            set_bias(job, network, self.plan.images.val)
+            set_bias(job, network, self.plan.images.val, balanced_shift)
         return network
 
     def _remedy(self, candidate: Candidate) -> Remedy:
@@ -189,17 +190,47 @@ def _keep(setup: Setup, run: Run, job: Job, network: nn.Sequential, outputs: Map
     save_outputs(setup, run.network(NetworkId()), network, usual, job.curves)
 
 # %% ../../../nbs/api/commands/repair/run.ipynb #d0118f15
+def _retrained(trials: _Trials, cuts: pd.DataFrame, to_beat: float) -> tuple[nn.Sequential | None, dict[str, float]]:
+    "The chosen network if it is kept, and its figures on the held-out images."
+    if not cuts["chosen"].any():
+        return None, {}
+    job, criterion, row = trials.job, trials.plan.criterion, cuts[cuts["chosen"]].iloc[0]
+    network = trials.whole(Candidate(row["remedy"], int(row["block"])))
+    if not (error := criterion.error(criterion.losses(network, job.precision))) < to_beat:
+        return None, {"error_rejected": float(np.nan_to_num(error, nan=1))}
+    if criterion.by_worst:
+        set_bias(job, network, trials.plan.images.val, worst_group_shift)
+        error = criterion.error(criterion.losses(network, job.precision))
+    return network, {"block": float(row["block"]), "error": error}
+
+# %% ../../../nbs/api/commands/repair/run.ipynb #3481af60
+class RepairNotes(NamedTuple):
+    chosen_on: str
+    found: str
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, record: Record) -> RepairNotes:
+        chosen_on, *rest = record.method_notes
+        return cls(chosen_on, "".join(rest[:1]), rest[1:])
+
+
+def _with_notes(record: Record, plan: Plan, job: Job) -> Record:
+    notes = [f"{len(plan.images.val.images):,} {plan.images.chosen_on}", " ".join(plan.findings)]
+    augmented = [f"The retraining took the augmentation {job.images.view.augment}."]
+    return replace(
+        record,
+        method_notes=notes + plan.images.warnings * bool(plan.remedies),
+        notes=record.notes + augmented * (job.images.view != plan.data.view),
+    )
+
+# %% ../../../nbs/api/commands/repair/run.ipynb #618d8705
 def _repair(setup: Setup, trials: _Trials, blocks: Sequence[int]) -> Record:
     job, plan, run, criterion = trials.job, trials.plan, trials.run, trials.plan.criterion
     before = criterion.losses(job.network(), job.precision)
     cuts, to_beat = _choose(trials, blocks, before)
-    repaired, metrics = None, {"error_before": criterion.error(before)}
-    for row in cuts[cuts["chosen"]].itertuples():
-        network = trials.whole(Candidate(row.remedy, row.block))
-        if (error := criterion.error(criterion.losses(network, job.precision))) < to_beat:
-            repaired, metrics = network, metrics | {"block": float(row.block), "error": error}
-        else:
-            metrics |= {"error_rejected": float(np.nan_to_num(error, nan=1))}
+    repaired, metrics = _retrained(trials, cuts, to_beat)
+    metrics = {"error_before": criterion.error(before)} | metrics
     cuts["chosen"] &= repaired is not None
     cuts = cuts.assign(test_error=_test_errors(trials, cuts), layers=[setup.layers[block] for block in cuts["block"]])
     plan, outputs = _measure(setup, plan, run, cuts, networks := _compared(job, plan, repaired))
@@ -208,10 +239,7 @@ def _repair(setup: Setup, trials: _Trials, blocks: Sequence[int]) -> Record:
         write_file(run.folder / f"{name}.csv", table)
     metrics |= {"test_error_before": float(scores["error"][0])}
     metrics |= {"seen": float(criterion.seen)} if criterion.by_worst else {}
-    notes = [f"{len(plan.images.val.images):,} {plan.images.chosen_on}", " ".join(plan.findings)]
-    record = replace(run.record, metrics=metrics, method_notes=notes + plan.images.warnings * bool(plan.remedies))
-    if (view := job.images.view) != plan.data.view:
-        record = replace(record, notes=[*record.notes, f"The retraining took the augmentation {view.augment}."])
+    record = _with_notes(replace(run.record, metrics=metrics), plan, job)
     if repaired is None:
         return replace(record, idle="No retraining helps.")
     if setup.card.outputs:
@@ -227,7 +255,8 @@ def _repair(setup: Setup, trials: _Trials, blocks: Sequence[int]) -> Record:
 class RepairRun(Kind):
     "A trained network, retrained by the remedy and from the block that held-out images favour."
 
-    name, takes, as_found, tables = "repair", RepairOptions, True, ("cuts", "scores", "groups")
+    name, takes, as_found, tables = "repair", RepairOptions, True, ("scores", "groups", "cuts")
+    may_be_empty = ("cuts",)  # where no remedy fits
 
     @classmethod
     def plan(cls, setup: Setup, options: RepairOptions) -> list[Kind]:
