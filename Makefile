@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 PORT ?= 8000
+MINUTES ?= 0
 LEFT_OUT ?= slow or thorough
 
-.PHONY: demo test lint test-notebooks test-slow export docs serve lab
+.PHONY: demo test lint test-notebooks test-slow gpu export docs serve lab
 
 demo: $(READY)
 	$(BIN)/shortcutloc localize
@@ -28,6 +29,11 @@ test-notebooks: $(READY)
 
 test-slow: $(READY)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "$(LEFT_OUT)"
+
+# MINUTES=9 stops after that long, and the same command goes on.
+gpu: $(READY)
+	$(BIN)/python studies/gpu.py --minutes $(MINUTES)
+	$(BIN)/nbdev-test nbs/guides --file-re '(results|speed).ipynb' --save
 
 export: $(READY)
 	$(BIN)/ruff format

@@ -1,6 +1,5 @@
-"""These need a CUDA device, and skip without one."""
+"""CUDA's own ways: graphs, streams and memory. These skip without it. `test_devices.py` has the commands."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,18 +91,9 @@ def test_a_step_does_not_wait_for_the_device(dropout, compile):
     assert all(loss.is_cuda and loss.isfinite() for loss in losses.values())
 
 
-def test_a_run_records_its_precision_and_loads_on_the_cpu():
-    result = sl.localize(**ON_GPU | {"epochs": 5}, precision="float32", augment="paper")
-    inputs, _ = sl.load_data(limit=96, test_limit=40).tensors()
-    scores = sl.load_network(result.errors["run_id"][0])(inputs).detach().numpy()
-    assert result.settings["precision"] == "float32"
-    assert np.allclose(scores, result.predictions("clean")["clean"], atol=0.02)
-
-
-def test_every_method_and_intervention_runs():
-    result = sl.mitigate(**ON_GPU | {"limit": 400, "test_limit": 100}, methods="all", frequency=0.5)
-    assert result.runs["method"].nunique() == 23 and result.runs["lowest_auc"].notna().all()
-    assert sl.intervene(**ON_GPU, blocks="1").settings["precision"] in ("bf16", "float32")
+def test_the_default_precision_is_recorded():
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    assert sl.localize(**ON_GPU).settings["precision"] == ("bf16" if native else "float32")
 
 
 def test_running_out_of_memory_says_what_to_lower():

@@ -1,5 +1,6 @@
 import pickle
 from collections import OrderedDict
+from unittest.mock import Mock
 
 import pytest
 import timm
@@ -64,13 +65,17 @@ def test_the_papers_networks_train_through_localize(name):
     assert len(result.errors) == 4 and result.errors["clean_auc"].notna().all() and len(result.blocks) == 6
 
 
-def test_pretrained_vgg_takes_torchvisions_convolutions(monkeypatch):
+@pytest.mark.parametrize("hub", [True, False])
+def test_pretrained_vgg_takes_the_papers_convolutions_from_the_hub_or_else_from_torchvision(monkeypatch, hub):
     features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["A"], batch_norm=True)
     state = features.state_dict(prefix="features.") | {"classifier.0.weight": torch.ones(1)}
-    monkeypatch.setattr(torchvision.models.VGG11_BN_Weights, "get_state_dict", lambda *_, **__: state)
+    sources = [Mock(return_value=state), Mock(side_effect=OSError)][:: 1 if hub else -1]
+    monkeypatch.setattr("timm.models.load_state_dict_from_hf", sources[0])
+    monkeypatch.setattr(torchvision.models.VGG11_BN_Weights, "get_state_dict", sources[1])
     assert torch.equal(
         sl.load_model("vgg11", pretrained=True)[4].state_dict()["features.25.weight"], features[25].weight
     )
+    assert sources[0].call_args.args == ("timm/vgg11_bn.tv_in1k",)
 
 
 def test_weights_start_both_anchors_and_a_new_head_is_reported(tmp_path):

@@ -30,7 +30,7 @@ from ...pages.result import Page, Result, Section
 from ...stats.contributions import named_sets
 from ...store.folders import Store
 from ...store.mirror.tracker import Tracker
-from ...training.fast.reference_trainers import AuthorsScheme, LiteralScheme
+from ...training.fast.reference_trainers import AuthorsScheme, LiteralScheme, PlainTraining
 from shortcutloc.training.hardware import (
     PeakMemory,
     cpu_has_bf16,
@@ -105,26 +105,29 @@ def time_case(
     "One row of the benchmark. Each round gives one ratio, and the row has their median and range."
     with seeded("bench"):
         blocks, batch = load_model(case.model, size=case.size).to(device), _batch(case, device)
-    sets, steps = named_sets(case.sets, len(blocks)), {}
+    sets, steps, repeats = named_sets(case.sets, len(blocks)), {}, {}
     row: dict[str, Any] = case._asdict() | {"precision": precision}
     makers: dict[str, Any] = {"trainer": partial(PairedTrainer, precision=precision, compile=compile)}
     wanted = {"authors": True, "autocast": precision == "bf16", "literal": literal}
     makers |= {name: scheme for name, scheme in SCHEMES.items() if wanted[name]}
+    makers["plain"] = partial(PlainTraining, precision=precision)
     with memory_advice(), keep_generators(device), progress(len(makers) * (rounds + 1), f"Timing {case.model}") as bar:
         for name, make in makers.items():
             with PeakMemory(device) as memory:
                 steps[name] = partial(make(blocks, sets, _adamw).step, *batch)
                 warm_up = min(timed(steps[name], device) for _ in range(4 if device.type == "cuda" else 1))
+                repeats[name] = max(1, round(1 / warm_up))
             row[f"{name}_gb"] = (memory.peak - memory.start) / 1e9
             bar.update()
-        repeats, times, rates = max(1, round(1 / warm_up)), defaultdict(list), []
+        times, rates = defaultdict(list), []
         for _ in range(rounds):
             rates.append(_matmul_rate(device, precision))
             for name, step in steps.items():
-                times[name].append(timed(step, device, repeats))
+                times[name].append(timed(step, device, repeats[name]))
                 bar.update()
     row |= {"step_seconds": np.median(times["trainer"]), "gflop": _step_flops(blocks, case) / 1e9}
-    for name in list(makers)[1:]:
+    row["plain_trainings"] = np.median(np.divide(times["trainer"], times["plain"]))
+    for name in filter(wanted.get, SCHEMES):
         ratios = np.divide(times[name], times["trainer"])
         row |= {f"vs_{name}": np.median(ratios), f"vs_{name}_low": ratios.min(), f"vs_{name}_high": ratios.max()}
     return row | {"share_of_matmul": 1e9 * row["gflop"] / row["step_seconds"] / max(rates)}
@@ -165,6 +168,7 @@ class Benchmark(Result):
         def shown(row: Any) -> dict[str, str]:
             cells = {"Case": f"{row['model']}, {row['size']} px, batch {row['batch_size']}, {row['sets']}"}
             cells["Step (s)"] = f"{row['step_seconds']:.3g}"
+            cells["Plain trainings"] = f"{row['plain_trainings']:.1f}"
             timed_too = [name for name in SCHEMES if f"vs_{name}" in row]
             for name in timed_too:
                 cells[f"vs {name}"] = "{:.2f}x ({:.2f} to {:.2f})".format(

@@ -103,20 +103,20 @@ class _ByTiles(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         inputs, _, outputs = _transforms(x.dtype)
-        ctx.save_for_backward(x, weight)
         ctx.chunk = max(1, TILES * 16 // (x.shape[1] * x.shape[2]))
-        y, u = x.new_empty(*x.shape[:3], len(weight)), _kernel_points(weight).mT
+        y, u = x.new_empty(*x.shape[:3], len(weight)), _kernel_points(weight)
+        ctx.save_for_backward(x, u)
         for part, out in zip(x.split(ctx.chunk), y.split(ctx.chunk)):
-            _from_points(outputs, _to_points(inputs, part, 1) @ u, out, 0)
+            _from_points(outputs, _to_points(inputs, part, 1) @ u.mT, out, 0)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), dx, du = ctx.saved_tensors, None, None
+        (x, u), dx, du = ctx.saved_tensors, None, None
         inputs, kernels, outputs = _transforms(x.dtype)
         if ctx.needs_input_grad[0]:
-            dx, u = torch.empty_like(x), _kernel_points(weight)
+            dx = torch.empty_like(x)
         for start in range(0, len(x), ctx.chunk):
             part = slice(start, start + ctx.chunk)
             points = _to_points(outputs, dy[part], 0)

@@ -18,7 +18,7 @@ from ..hardware import autocast, block_seed, seed_device
 from ..paired import OTHER, MakeOptimizer, prefix_length
 
 # %% auto #0
-__all__ = ['ReferenceTrainer', 'AuthorsScheme', 'LiteralScheme']
+__all__ = ['ReferenceTrainer', 'AuthorsScheme', 'LiteralScheme', 'PlainTraining']
 
 # %% ../../../nbs/api/training/fast/reference_trainers.ipynb #4f0f4815
 class ReferenceTrainer:
@@ -95,3 +95,20 @@ class LiteralScheme:
     def step(self, clean: Tensor, skewed: Tensor, labels: Tensor) -> None:
         for trainer in self.trainers:
             trainer.step(clean, skewed, labels)
+
+# %% ../../../nbs/api/training/fast/reference_trainers.ipynb #351dc49d
+class PlainTraining:
+    "The network alone, on the skewed images. It takes no notice of the sets."
+
+    def __init__(
+        self, blocks: nn.Sequential, sets: Sequence[Shared], optimizer: MakeOptimizer, precision: str = "float32"
+    ) -> None:
+        self.network = copy.deepcopy(blocks).train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizer, self.precision = optimizer(list(self.network.parameters())), precision
+
+    def step(self, clean: Tensor, skewed: Tensor, labels: Tensor) -> None:
+        with autocast(labels.device, self.precision):
+            loss = F.cross_entropy(self.network(skewed.contiguous(memory_format=torch.channels_last)), labels)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()

@@ -1,0 +1,96 @@
+"""Rows of *On Measuring Localization of Shortcuts in Deep Networks*, at a size for two cores.
+
+    python studies/paper.py FOLDER PART [PART ...]
+
+FOLDER holds what the part needs of `celeba64/` (with `labels.csv`), `waterbirds/` (with `metadata.csv`), `cifar10/`
+and `mnist/`. The runs are kept in `FOLDER/work`, and a part goes on from them.
+"""
+
+from dataclasses import replace
+
+import pandas as pd
+from measuring import run_parts
+
+import shortcutloc as sl
+from shortcutloc.commands.localize.options import LocalizeOptions
+from shortcutloc.commands.repair.bias import balanced_shift, set_bias
+from shortcutloc.commands.repair.remedies import named_plan
+from shortcutloc.commands.repair.retraining import retrain_from
+from shortcutloc.runner.kinds import make_job
+from shortcutloc.runner.setup import Setup
+from shortcutloc.stats.contributions import MEASURES
+from shortcutloc.stats.scores import mistakes
+from shortcutloc.stats.shares import shown_bounds
+from shortcutloc.training.evaluation import predict
+from shortcutloc.training.fast.kernels import standalone
+
+RECIPE = {"model": "resnet18", "pretrained": True, "batch_size": 64, "lr": 1.6e-4, "warmup": 0.02, "epochs": 3}
+
+
+def setting(folder, name, **changes):
+    "The options of `localize` for one data set."
+    own = {
+        "celeba": {"data": folder / "celeba64" / "labels.csv", "label": "Blond_Hair", "attribute": "Male", "size": 64},
+        "waterbirds": {"data": folder / "waterbirds", "skew": "background", "size": 96, "test_limit": 1500},
+        "cifar10": {"data": "cifar10", "root": folder / "cifar10", "digits": folder / "mnist", "size": 32}
+        | {"skew": "watermark(antialias=false)", "test_limit": 3000, "batch_size": 32, "epochs": 1},
+    }
+    kept = {"seeds": 1, "track": False, "keep_weights": False, "store": folder / "work" / "mlruns"}
+    return RECIPE | kept | own[name] | changes
+
+
+def row_of(result, name):
+    "A line for each block, with its shares in the prefix view, and what the lines have in common."
+    settings, summary = result.settings, result.summary.query("view == 'prefix'")
+    anchors = result.errors.query("shared == 'all'").groupby("anchor")["clean_error"].mean()
+    about = {"data": name, "steps": -(-settings["train_images"] // settings["batch_size"]) * settings["epochs"]}
+    about |= {key: settings[key] for key in ("model", "size", "batch_size", "train_images", "seeds")} | dict(anchors)
+    for measure in MEASURES:
+        summary = summary.assign(**dict(zip((f"{measure}_low", f"{measure}_high"), shown_bounds(summary, measure))))
+    return summary.filter(regex="^(block|(encoding|forgetting)(_low|_high)?)$").assign(**about)
+
+
+def localized(folder, name, **changes):
+    print(result := sl.localize(**setting(folder, name, **changes)))
+    return row_of(result, name)
+
+
+def celeba(folder):
+    return pd.concat([localized(folder, "celeba", seeds=3), localized(folder, "celeba", model="deit-ti")])
+
+
+def waterbirds(folder):
+    return localized(folder, "waterbirds")
+
+
+def cifar10(folder):
+    "Three lengths of training. Each sees its images once."
+    return pd.concat(localized(folder, "cifar10", limit=limit) for limit in (4_000, 16_000, None))
+
+
+def repaired_errors(folder, name):
+    "The skewed anchor is retrained on the clean images from each block, as `repair` does it, by `localize`'s recipe."
+    predicted = sl.localize(**(options := setting(folder, name))).foretold
+    job = make_job(setup := Setup(LocalizeOptions(**options)), 0)
+    anchor, plan, test = job.train(), named_plan(setup.data), setup.data.test.clean
+    (remedy,) = plan.remedies.values()
+    job = replace(job, network=lambda: standalone(anchor), images=remedy.images)
+
+    def error(network):
+        return mistakes(predict(network, test), test.labels).mean()
+
+    def repaired(block):
+        network = retrain_from(own := replace(job, curves={}), block, remedy.strata)
+        set_bias(own, network, plan.images.val, balanced_shift)
+        return network
+
+    return predicted.assign(data=name, before=error(anchor), repaired=[error(repaired(b)) for b in predicted["block"]])
+
+
+def predicted(folder):
+    "For the first seed."
+    return pd.concat(repaired_errors(folder, name) for name in ("celeba", "waterbirds"))
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, celeba, waterbirds, cifar10, predicted)
