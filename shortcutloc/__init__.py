@@ -75,7 +75,8 @@ __all__ = list(_HOMES)
 def _on_first_use(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'shortcutloc' has no attribute '{name}'")
-    globals()[name] = getattr(importlib.import_module(f"shortcutloc.{_HOMES[name]}"), name)
+    with importlib.import_module("shortcutloc.common.stopping").stoppable():
+        globals()[name] = getattr(importlib.import_module(f"shortcutloc.{_HOMES[name]}"), name)
     return globals()[name]
 
 

@@ -157,7 +157,7 @@ def shuffled(folder):
         with tempfile.TemporaryDirectory() as out:
             columns = {"site": rng.choice(list("ABC"), 250), "age": rng.integers(20, 90, 250)}
             table = write_table(Path(out), images[some], rng.permutation(labels[some]), **columns)
-            findings = sl.audit(table, cache=out).findings
+            findings = sl.audit(table, cache=out, store=out, track=False).findings
         print("Audit", number, "flags", findings["flagged"].sum(), flush=True)
         rows.append({"audit": number, "flagged": " ".join(findings["kind"][findings["flagged"]])})
     return pd.DataFrame(rows).groupby("flagged").size().reset_index(name="audits")
@@ -175,7 +175,7 @@ def hospitals(folder):
         hospital, labels = (np.repeat(values, list(counts.values())) for values in zip(*counts))
         with tempfile.TemporaryDirectory() as out:
             table = write_table(Path(out), np.concatenate(parts), labels, hospital=hospital)
-            findings = sl.audit(table, cache=out, data_seed=seed).findings
+            findings = sl.audit(table, cache=out, store=out, track=False, data_seed=seed).findings
         rows.append(findings.assign(seed=seed).drop(columns="skew"))
     return pd.concat(rows)
 

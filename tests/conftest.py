@@ -12,6 +12,7 @@ from hypothesis import settings
 from shortcutloc.cli.commands import main
 from shortcutloc.store.folders import Store
 from shortcutloc.store.mirror.connection import connect
+from shortcutloc.store.mirror.tracker import Tracker
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -38,6 +39,13 @@ def settled():
 def in_scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mlruns").mkdir()
+
+
+@pytest.fixture(autouse=True)
+def unlogged(request, monkeypatch):
+    """An audit or an evaluation goes to MLflow only in a test that asks for a store, since making one takes seconds."""
+    if "store" not in request.fixturenames:
+        monkeypatch.setattr("shortcutloc.runner.reported.Tracker", lambda store, _: Tracker(store, False))
 
 
 @pytest.fixture(scope="session")

@@ -67,7 +67,7 @@ def test_a_diverged_network_leaves_the_single_view_and_stays_flagged_in_the_pref
 
 
 @pytest.mark.parametrize("repeats", [1, 5])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_bootstrap_covers_the_true_share(repeats):
     """Networks fail on the same hard images, and with `repeats` each patient gives several equal images."""
     rng, rates, covered, trials = np.random.default_rng(0), np.array([0.1, 0.5, 0.2, 0.2]), 0, 120

@@ -131,7 +131,7 @@ def test_a_planted_cue_is_the_strongest_finding(cue):
     assert 0.5 < best["follow_low"] < best["follow"] <= best["follow_high"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_from_a_folder_to_blocks_by_the_printed_command(cli, tmp_path):
     as_files(tmp_path / "my scans", *blobs(cue="region"))
     status, output, _ = cli("audit", "my scans")
@@ -251,7 +251,7 @@ def test_a_handful_of_images_is_audited_without_a_claim(tmp_path):
     assert flagged(sl.audit("few")).empty
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_transplant_removes_a_cue_that_it_was_not_told_of():
     options = {"classes": "0,1", "skew": "marker(size=1/7)", "frequency": 1, "limit": 200, "test_limit": 100}
     runs = sl.mitigate(**options, methods="transplant", epochs=10, **QUICK).runs.set_index("method")
@@ -330,7 +330,7 @@ def test_audit_and_evaluate_give_the_same_scores_the_same_interval(size):
     assert scored.loc[0, ["auc", "auc_low", "auc_high"]].tolist() == pytest.approx([audited.mean, *audited.bounds()])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_part_of_plain_xrays_decides_the_predictions(samples):
     with pytest.raises(sl.InputError, match="no swap flips enough of its predictions"):
         sl.load_data(samples / "pneumoniamnist-subset.npz", skew="found")

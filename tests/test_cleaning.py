@@ -381,7 +381,7 @@ def test_a_marker_that_differs_only_in_colour_is_still_found(brief):
 
 @pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
 @pytest.mark.parametrize("skew", ["none", "marker+brightness"])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_real_x_rays_are_corrected_for_the_cues_that_they_have(samples, skew):
     options = {"skew": skew, "frequency": 0.95, "clean_cue": "none", "size": 32}
     result = sl.clean(samples / "pneumoniamnist-subset.npz", **options)

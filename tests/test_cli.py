@@ -71,7 +71,7 @@ def test_each_command_runs(cli, tmp_path, arguments, file):
     assert code == 0 and (tmp_path / file).stat().st_size > 0
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_help_does_not_import_torch_and_training_needs_no_mlflow():
     code = """
 import sys

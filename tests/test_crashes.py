@@ -13,7 +13,7 @@ import torch
 from helpers import command, flags, mlflow_runs, stored_weights, wait_until
 
 import shortcutloc as sl
-from shortcutloc.common.messages import Stopped
+from shortcutloc.common.stopping import Stopped
 from shortcutloc.training import checkpoints, loop
 
 pytestmark = pytest.mark.thorough

@@ -9,6 +9,7 @@ import torch
 from helpers import write_image
 from scipy import special, stats
 from sklearn.metrics import roc_auc_score
+from test_background import GIVEN, reader, scenes
 
 import shortcutloc as sl
 from shortcutloc.stats.estimates import Outcome
@@ -138,3 +139,14 @@ def test_auc_sums_over_the_classes_once(monkeypatch):
     monkeypatch.setattr(special, "logsumexp", lambda x, *a, **k: summed.append(x.size) or logsumexp(x, *a, **k))
     assert auc(scores, labels) == pytest.approx(expected) and sum(summed) <= scores.size
     assert auc(np.array([[0, 800], [0, 900], [5, 805.0]]), np.array([0, 1, 1])) == 0.75
+
+
+def test_the_confusion_table_and_the_failures_are_those_of_the_predictions():
+    scenes(300)
+    result = sl.evaluate(**GIVEN, model=reader(1))
+    counted = result.predictions.groupby(["label", "predicted"]).size().rename("images").reset_index()
+    assert result.confusion.to_numpy().tolist() == counted.to_numpy().tolist() and len(counted) == 4
+    assert f"gets {result.predictions['correct'].mean():.1%} of 60 test images right" in repr(result)
+    captions = {axis.get_xlabel() for axis in result._files()["failures.png"].axes}
+    assert captions <= {"is 0, says 1", "is 1, says 0"}
+    assert "failures.png" not in sl.evaluate(**GIVEN, model=reader(0))._files()

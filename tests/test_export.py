@@ -60,7 +60,7 @@ def logged_scores(store, result_row):
     return torch.from_numpy(np.load(file)["clean"]).float()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_every_kind_of_export_loads_in_a_process_without_shortcutloc(data):
     Path("net.py").write_text(OWN)
     for folder, model, cuts in [("trained", "small-cnn", None), ("own", "net.py:Net", "head")]:

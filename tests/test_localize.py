@@ -14,7 +14,7 @@ from shortcutloc.store.folders import Store
 QUICK = TINY | {"track": False}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_shortcut_is_encoded_before_the_core_feature_is_forgotten(tmp_path):
     result = sl.localize(seeds=1, limit=2000, test_limit=500, epochs=3, track=False)
     shares = result.contributions

@@ -17,7 +17,7 @@ def brief(monkeypatch):
     monkeypatch.setattr(silverlining, "STEPS", 20)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_every_method_trains_and_differs_from_erm(brief):
     result = sl.mitigate(methods="all", classes="3,8", frequency=0.7, **QUICK | {"epochs": 2})
     assert set(result.ranking["method"]) == {*METHODS, "no shortcut"} and result.ranking["score"].notna().all()
@@ -48,7 +48,7 @@ def test_natural_data_with_another_test_set_and_a_method_of_ones_own(tmp_path, s
     assert "<b>" not in (tmp_path / "preview/report.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_silverlining_removes_both_cues_from_real_x_rays(samples):
     options = {"skew": "marker+brightness", "frequency": 0.95, "clean_cue": "none", "size": 32, "epochs": 3}
     result = sl.mitigate(samples / "pneumoniamnist-subset.npz", seeds=1, track=False, **options)

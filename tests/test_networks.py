@@ -58,7 +58,7 @@ def test_the_papers_cuts(name, shapes):
 
 
 @pytest.mark.parametrize("name", MODEL_NAMES[1:])
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_papers_networks_train_through_localize(name):
     options = TINY | {"limit": 10, "test_limit": 10, "size": 32, "keep_weights": False, "optimizer": "sgd"}
     result = sl.localize("colored-mnist", name, sets=[(0, 1, 2, 3, 4)], track=False, **options)

@@ -67,7 +67,7 @@ def test_the_cub_lists_give_both_species_lists(samples):
     assert corrected["split"].value_counts().to_dict() == {"train": 5994, "test": 5794}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_released_waterbirds_pairs_into_half_land_half_water(samples, tmp_path):
     table = pd.read_csv(samples / "lists/waterbirds_subpopbench.csv")
     many(write_image(tmp_path / "one.jpg"), [tmp_path / "birds" / name for name in table["filename"]])
@@ -87,7 +87,7 @@ def test_the_real_celeba_lists_are_read(samples):
     assert len(table) == 500 and table["label"][:3].tolist() == ["Smiling", "Smiling", "not Smiling"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_celebas_group_sizes_pair_as_in_the_paper(tmp_path):
     sizes = [[71629, 66874, 22880, 1387], [8535, 8276, 2874, 182], [9767, 7535, 2480, 180]]
     rows = [(s, 2 * (g // 2) - 1, 2 * (g % 2) - 1) for (s, g), count in np.ndenumerate(sizes) for _ in range(count)]
@@ -124,7 +124,7 @@ def test_cifar_and_mnist_samples(samples):
     assert len(sl.load_data(samples / "mnist", test_limit=10, limit=10).listing.table) == 10_000
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_pneumoniamnist_localizes_a_marker(samples):
     result = sl.localize(
         samples / "pneumoniamnist-subset.npz", skew="marker", limit=1000, epochs=3, seeds=1, track=False

@@ -15,7 +15,7 @@ import shortcutloc as sl
 from shortcutloc.commands.repair import run
 from shortcutloc.commands.repair.choosing import Candidate, Criterion
 from shortcutloc.commands.repair.images import Graded
-from shortcutloc.common.messages import Stopped
+from shortcutloc.common.stopping import Stopped
 from shortcutloc.training.hardware import seeded
 from shortcutloc.training.loop import Learner
 

@@ -16,7 +16,7 @@ from torch import nn
 import shortcutloc as sl
 from shortcutloc.commands.repair import retraining
 from shortcutloc.commands.repair.images import repair_images
-from shortcutloc.common.messages import Stopped
+from shortcutloc.common.stopping import Stopped
 from shortcutloc.methods.jobs import Job
 from shortcutloc.models.architectures import small_cnn
 from shortcutloc.training.hardware import seeded

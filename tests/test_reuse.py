@@ -113,7 +113,7 @@ def test_passes_that_do_not_repeat_keep_the_first_anchors_and_say_so(monkeypatch
     assert "did not repeat exactly" in repr(sl.report())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_balanced_metric_is_the_same_everywhere_and_needs_no_second_training(store, monkeypatch):
     images, labels = sl.load_data(skew="none", normalize="none", classes="0,1", limit=20).tensors()
     keep = (labels == 0) | (torch.arange(len(labels)) % 2 == 0)

@@ -1,22 +1,21 @@
-"""What a user sees: the tutorial in a real kernel, and the site, a report and the MLflow UI in a real browser."""
+"""What a user sees: the site, a report and the MLflow UI in a real browser."""
 
 import ast
 import html
 import inspect
 import json
-import os
 import re
 import shutil
 import sys
 from urllib.parse import unquote, urlparse
 
-import nbclient
-import nbformat
 import pytest
-from helpers import ROOT, TINY, command, free_port, notebooks, serving
+import typer
+from helpers import ROOT, TINY, command, free_port, mlflow_runs, notebooks, serving
 from playwright.sync_api import expect, sync_playwright
 
 import shortcutloc as sl
+from shortcutloc.cli.commands import app
 
 SITE = ROOT / "_docs"
 needs_site = pytest.mark.skipif(not SITE.exists(), reason="the site is not built: run make docs")
@@ -41,42 +40,7 @@ def images_load(page):
     return bool(widths) and all(widths)
 
 
-@pytest.mark.slow
-def test_the_tutorial_runs_in_a_kernel(tmp_path, store):
-    shutil.copytree(store, tmp_path / "mlruns", dirs_exist_ok=True)
-    notebook = nbformat.read(ROOT / "nbs/guides/tutorial.ipynb", 4)
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("encoded mostly in" in data.get("text/html", "") for data in shown)
-    assert any("image/png" in data for data in shown)
-    assert "TqdmWarning" not in json.dumps(notebook)
-
-
-@pytest.mark.slow
-def test_a_notebook_completes_options_warns_once_and_takes_an_interruption(tmp_path):
-    cells = [
-        "import shortcutloc as sl",
-        "sl.localize((__import__('numpy').zeros((60, 8, 8)), [0, 0, 1] * 20), skew='marker', seeds=1, track=False)",
-        "import os, signal, threading\nthreading.Timer(4, os.kill, (os.getpid(), signal.SIGINT)).start()\n"
-        "sl.localize(epochs=500, limit=200, test_limit=20, track=False)",
-    ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    environment = {name: value for name, value in os.environ.items() if name != "TQDM_DISABLE"}
-    client = nbclient.NotebookClient(notebook, allow_errors=True, timeout=600)
-    with client.setup_kernel(cwd=str(tmp_path), env=environment):
-        for index, cell in enumerate(notebook.cells):
-            client.execute_cell(cell, index)
-        completed = client.wait_for_reply(client.kc.complete("sl.localize(batch_s"))["content"]["matches"]
-        shown = client.wait_for_reply(client.kc.inspect("sl.localize("))["content"]["data"]["text/plain"]
-    assert "batch_size=" in completed and "Images in a batch" in shown and "127/128" in shown
-    texts = [each.get("text") or each.get("data", {}).get("text/html", "") for each in notebook.cells[1].outputs]
-    assert "".join(texts).count("does not beat the majority class") == 1
-    *bars, stopped = [each for each in notebook.cells[2].outputs if each.output_type != "stream"]
-    assert len(stopped.traceback) == 1 and "is kept" in stopped.traceback[0]
-    assert all(bar.data == {"text/plain": ""} for bar in bars)
-
-
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
     result = sl.localize(store=store, sets=[(0, 1)], **TINY)
     page.goto(result.save("out")[-1].as_uri())
@@ -90,6 +54,9 @@ def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
         expect(page.get_by_text("clean_error", exact=True).first).to_be_visible()
         page.get_by_role("tab", name="Artifacts").click()
         expect(page.get_by_text("weights.safetensors").first).to_be_visible()
+        (output,) = mlflow_runs(store)[0].get_run(result.errors["run_id"][1]).outputs.model_outputs
+        page.goto(f"http://127.0.0.1:{port}/#/experiments/1/models/{output.model_id}")
+        expect(page.get_by_text(f"load_model('models:/{output.model_id}')").first).to_be_visible()
 
 
 @pytest.fixture
@@ -130,6 +97,8 @@ FIRST_HITS = {
     "SilverLining": "guides/",
     "bounding boxes": "guides/removing",
     "inference": "guides/deploying",
+    "Grad-CAM": "guides/finding",
+    "glossary": "guides/glossary",
     "slurm": "guides/studies",
     "def derive_seed": "api/common/",
 }
@@ -202,12 +171,30 @@ def test_the_site_has_every_public_name_and_option_in_its_reference():
 
 
 @needs_site
-@pytest.mark.slow
-def test_the_guide_to_deploying_on_the_site_still_runs(tmp_path):
-    notebook = nbclient.execute(nbformat.read(ROOT / "nbs/guides/deploying.ipynb", 4), cwd=str(tmp_path), timeout=600)
-    assert any(
-        "model.safetensors" in each.get("text", "") for cell in notebook.cells for each in cell.get("outputs", [])
-    )
+def test_the_site_finds_the_row_of_every_flag_that_help_prints(page, home, cli, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 400)
+    monkeypatch.setenv("COLUMNS", "400")
+    printed = "".join(cli(name, "--help")[1] for name in typer.main.get_command(app).commands)
+    flags = sorted(set(re.findall(r"(?<![\w-])--[a-z][\w-]*", printed)) - {"--help"})
+    page.goto(f"{home}guides/reference.html")
+    rows = set(" ".join(page.locator("main td:first-child").all_inner_texts()).replace(",", " ").split())
+    assert len(flags) > 90 and not set(flags) - rows
+    page.locator("#quarto-search button").click()
+    for flag in flags:
+        page.locator(".aa-Input").fill(flag)
+        first = page.locator("a.search-result-link").first
+        expect(first).to_have_attribute("href", re.compile(re.escape(f"q={flag}") + "(#|$)"))
+        assert "guides/reference" in first.get_attribute("href"), flag
+
+
+@needs_site
+def test_the_site_does_not_scroll_sideways_on_a_phone(page, home):
+    page.set_viewport_size({"width": 390, "height": 800})
+    wide = []
+    for path in [SITE / "index.html", SITE / "source.html", *SITE.glob("guides/*.html"), *SITE.glob("api/**/*.html")]:
+        page.goto(home + path.relative_to(SITE).as_posix())
+        wide += [path.relative_to(SITE)] * (page.evaluate("document.documentElement.scrollWidth") > 390)
+    assert not wide
 
 
 @needs_site

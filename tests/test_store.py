@@ -1,5 +1,6 @@
 """The store and its MLflow mirror: moved, deleted from, damaged, read-only and out of date."""
 
+import os
 import shutil
 import sqlite3
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import warnings
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import (
@@ -20,6 +22,7 @@ from helpers import (
     serving,
     stored_weights,
 )
+from test_background import GIVEN, reader, scenes
 from test_crashes import stop_at
 
 import shortcutloc as sl
@@ -29,6 +32,17 @@ from shortcutloc.store.mirror.tracker import Tracker
 
 ANCHORS = TINY | {"sets": []}
 QUICK = ANCHORS | {"track": False}
+
+
+def loaded_by_its_page(model):
+    "Run the code in a logged model's description, as a user would."
+    import mlflow
+
+    names = {}
+    with mock.patch.dict(os.environ):
+        exec(model.tags["mlflow.note.content"].removeprefix("```python").removesuffix("```"), names)
+        mlflow.set_tracking_uri(None)
+    return names["model"]
 
 
 def test_mlflow_mirrors_every_network_once_and_the_store_can_move(store, tmp_path):
@@ -42,6 +56,7 @@ def test_mlflow_mirrors_every_network_once_and_the_store_can_move(store, tmp_pat
     assert {"errors.csv", "localization.png", "run.json"} <= {f.path for f in client.list_artifacts(parent.info.run_id)}
     models = client.search_logged_models([parent.info.experiment_id])
     assert sorted(model.source_run_id for model in models) == sorted(result.errors["run_id"])
+    assert all(loaded_by_its_page(model).metadata.model_id == model.model_id for model in models[:2])
     result = sl.localize(store=moved, sets=[(0, 1), (3,)], **TINY)
     for _, row in result.errors.iterrows():
         child = client.get_run(row["run_id"])
@@ -95,7 +110,7 @@ def test_a_notebook_in_a_subfolder_uses_the_same_store(tmp_path, monkeypatch):
     assert Store.at().folder == tmp_path / "other" and Store.at(tmp_path).folder == tmp_path
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_server_that_was_down_gets_the_result_later(store, tmp_path, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
@@ -115,6 +130,14 @@ def test_a_server_that_was_down_gets_the_result_later(store, tmp_path, monkeypat
         row, client = result.errors.iloc[1], mlflow_runs(None, "remote")[0]
         assert row["shared"] == "1" and predicts_as_logged(result, row) and f"http://127.0.0.1:{port}" in repr(result)
         (output,) = client.get_run(row["run_id"]).outputs.model_outputs
+        with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI="sqlite:///another.db"):
+            model = loaded_by_its_page(client.get_logged_model(output.model_id))
+        assert serves_as_logged(model, result, row, sl.load_data(limit=96, test_limit=40))
+        scored = sl.evaluate("colored-mnist", sl.load_network(row["run_id"]), test_limit=40, experiment="remote")
+        shutil.rmtree("mlruns/runs")
+        (logged,) = [run for run in mlflow_runs(None, "remote")[1] if "worst_group_accuracy" in run.data.metrics]
+        again = sl.load_result(logged.info.run_id)
+        assert again.groups.round(9).equals(scored.groups.round(9)) and again.predictions.empty
         client.create_registered_model("digits")
         client.create_model_version("digits", f"models:/{output.model_id}", model_id=output.model_id)
         assert serves_as_logged(pyfunc("models:/digits/1"), result, row, sl.load_data(limit=96, test_limit=40))
@@ -220,3 +243,51 @@ def test_a_result_comes_back_as_it_was_returned():
         assert again.ranking.equals(result.ranking) and again.warnings == result.warnings
     listed = sl.runs()
     assert listed["method"].tolist() == ["erm", "sd", "no shortcut", "mixup"] and "epochs" not in listed
+
+
+def test_an_audit_and_an_evaluation_are_logged_once_with_their_reports_and_come_back(store):
+    scenes(200).assign(patient=lambda rows: "Smith " + rows["file"]).to_csv("scenes.csv", index=False)
+    given = GIVEN | {"model": reader(1), "store": store, "group": "patient"}
+    results = [sl.audit(**given, run_name="first look"), *(sl.evaluate(**given, attribute="place") for _ in range(2))]
+    listed, (client, logged) = sl.runs(store=store), mlflow_runs(store)
+    assert listed.columns[:5].tolist() == ["run_id", "started", "command", "result", "run_name"]
+    assert listed["command"].tolist() == ["audit", "evaluate"] and listed["result"][0].startswith("flags ")
+    assert len(logged) == 2 and logged[0].data.metrics["worst_group_accuracy"] == results[1].groups["accuracy"].min()
+    for result, run in zip(results, logged[::-1]):
+        assert "This report is in MLflow" in repr(result)
+        assert "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]
+        again = sl.load_result(run.info.run_id, store)
+        assert repr(result).startswith(repr(again)) and again.run_id == result.run_id
+        assert [path.name for path in again.save("again")] and again._files().keys() == result._files().keys()
+    pd.testing.assert_frame_equal(again.predictions, results[1].predictions)
+    pd.testing.assert_frame_equal(
+        sl.load_result(results[0].run_id, store).findings, results[0].findings, check_dtype=False
+    )
+    mirrored = b"".join(file.read_bytes() for file in store.glob("artifacts/**/*") if file.is_file())
+    assert b"Smith" not in mirrored and b"images/199.png" not in mirrored
+    with pytest.raises(sl.InputError, match="a run of audit, so it has no model"):
+        sl.export(results[0].run_id, "model", store=store)
+    sl.localize(store=store, **QUICK)
+    assert "1 of 1 have finished" in repr(sl.report(store=store))
+
+
+def test_an_evaluation_is_returned_where_the_store_cannot_be_written(tmp_path):
+    scenes(60)
+    (tmp_path / "file").touch()
+    with pytest.warns(sl.ShortcutWarning, match="not kept"):
+        assert sl.evaluate(**GIVEN, model=reader(0), store=tmp_path / "file").scores["accuracy"][0] == 1
+
+
+def test_runs_tells_arrays_apart_and_a_later_call_and_an_unfinished_run_are_named(capsys, monkeypatch):
+    first, second = ((np.random.default_rng(seed).random((60, 8, 8)), [0, 1] * 30) for seed in range(2))
+    options = QUICK | {"skew": "marker", "limit": None, "test_limit": None}
+    run_id = sl.localize(first, **options).errors["run_id"][0]
+    sl.localize(second, **options)
+    assert sl.runs()["data_fingerprint"].nunique() == 2
+    sl.localize(first, **options | {"seeds": 2})
+    assert len(sl.load_result(run_id).errors) == 4 and "2 runs, of the seeds 0, 1" in capsys.readouterr().out
+    stop_at(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        sl.localize(**QUICK)
+    with pytest.raises(sl.InputError, match=r"has not finished. Its command goes on with it: sl.localize\("):
+        sl.load_result(sl.runs()["run_id"].iloc[-1])

@@ -76,7 +76,7 @@ def test_mistakes_in_a_study_file(text, message):
         sl.study(study_file(text))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_workers_share_a_study_and_a_failure_stops_nothing(store):
     file = study_file(SMALL + "sets = [[0]]\n[grid]\nmodel = ['vgg11', 'small-cnn']\nlr = [0.01, 0.02]")
     result = sl.study(file, store=store, workers=2)
@@ -122,7 +122,7 @@ def planted_store(folder, seeds):
         errors.assign(seed=seed, nan_loss=False).to_csv(run.folder / "errors.csv", index=False)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_report_finds_a_planted_effect_and_stands_beside_the_paper():
     planted_store("mlruns", seeds=2)
     built = sl.report()

@@ -59,7 +59,9 @@ def test_agrees_with_the_reference(optimizer, anchor):
         same(fast.network(anchor, shared, norm_stats="anchor"), nn.Sequential(*papers), 1e-9)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "vgg11", "deit-ti", pytest.param("convnext-t", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["resnet18", "vgg11", "deit-ti", pytest.param("convnext-t", marks=pytest.mark.thorough)]
+)
 @pytest.mark.thorough
 def test_the_papers_networks_agree_with_the_reference(name):
     torch.manual_seed(0)

@@ -31,7 +31,8 @@ from ..commands.localize.options import LocalizeOptions
 from ..commands.mitigate.options import MitigateOptions
 from ..commands.repair.options import RepairOptions
 from ..commands.stored.options import ExportOptions
-from ..common.messages import Caller, InputError, called_from, stop_message, what_is_kept
+from ..common.messages import Caller, InputError, called_from
+from ..common.stopping import what_is_kept
 from ..options.data import DataOptions
 from ..options.declaring import Option, Options, declarations
 from ..options.training import StoreOptions
@@ -108,7 +109,7 @@ def _imported(name: str) -> Callable:
 
 # %% ../../nbs/api/cli/commands.ipynb #cf00b974
 def _produce(function: Callable, out: Path, options: Mapping[str, Any]) -> None:
-    from shortcutloc.pages.result import paths_read
+    from shortcutloc.pages.inputs import paths_read
 
     reads = paths_read(vars(function)["_options"], options)
     folder = inspect.signature(function).return_annotation._ready(out, reads)
@@ -220,5 +221,5 @@ def main() -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as end:
         if end.code == 130:
-            print(stop_message(command), file=sys.stderr)
+            print(f"Stopped. {what_is_kept(command)}", file=sys.stderr)
         raise

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/common/messages.ipynb #0e41e989
 from __future__ import annotations
 
+import importlib
 import io
 import json
 import re
@@ -21,8 +22,8 @@ from typing import Any
 from tqdm import tqdm
 
 # %% auto #0
-__all__ = ['InputError', 'Stopped', 'what_is_kept', 'stop_message', 'NotHere', 'ShortcutWarning', 'warn', 'just_warned', 'say',
-           'progress', 'some', 'without_password', 'Caller', 'called_from', 'caller', 'shell_words', 'flag']
+__all__ = ['InputError', 'NotHere', 'ShortcutWarning', 'warn', 'just_warned', 'say', 'progress', 'some', 'without_password',
+           'Caller', 'called_from', 'caller', 'shell_words', 'flag']
 
 # %% ../../nbs/api/common/messages.ipynb #b4e61128
 class InputError(ValueError):
@@ -30,28 +31,6 @@ class InputError(ValueError):
 
     def _render_traceback_(self) -> list[str]:  # what a notebook shows; a failure of the user's code says where
         return [*(traceback.format_exception(self.__cause__) if self.__cause__ else []), f"InputError: {self}"]
-
-# %% ../../nbs/api/common/messages.ipynb #3e46bc4c
-class Stopped(KeyboardInterrupt):
-    "The work was interrupted."
-
-    def _render_traceback_(self) -> list[str]:
-        return [str(self) or "Stopped."]
-
-# %% ../../nbs/api/common/messages.ipynb #94f07006
-_RESUMING = ("localize", "localize_cleaned", "intervene", "mitigate", "repair", "study")
-
-
-def what_is_kept(command: str) -> str:
-    "What a user can count on when `command` has ended early."
-    if command in _RESUMING:
-        return "Any training up to the last checkpoint is kept, and the same command goes on from there."
-    return "The command did not finish. Run it again for its result."
-
-# %% ../../nbs/api/common/messages.ipynb #e72c6ef7
-def stop_message(command: str) -> str:
-    "What an interrupted command says."
-    return f"Stopped. {what_is_kept(command)}"
 
 # %% ../../nbs/api/common/messages.ipynb #2857cff1
 class NotHere(InputError):
@@ -108,7 +87,8 @@ def progress(total: int, title: str, done: int = 0, quiet: bool = False) -> tqdm
     return tqdm(**usual, mininterval=seconds, maxinterval=60, smoothing=0.05)
 
 # %% ../../nbs/api/common/messages.ipynb #20a48da4
-warnings.filterwarnings("ignore", "IProgress not found")
+with warnings.catch_warnings(action="ignore"):
+    importlib.import_module("tqdm.auto")
 
 # %% ../../nbs/api/common/messages.ipynb #a4c4450d
 def some(names: Iterable[object], most: int = 8) -> str:

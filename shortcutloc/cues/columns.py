@@ -45,8 +45,11 @@ def _levels(cells: pd.Series) -> pd.Series:
     if cells.nunique() <= MOST_LEVELS or numbers[cells != ""].notna().mean() < 0.9:
         return levels
     rare = numbers[numbers.notna() & (cells.map(cells.value_counts(normalize=True)) < 0.1)]
-    bins = rare.groupby(np.ceil(6 * rare.rank(pct=True)))
-    low, high = (bins.transform(end).map("{:.4g}".format) for end in ("min", "max"))
+    common = np.unique(numbers.drop(rare.index).dropna())  # no bin reaches across one of these
+    bins = rare.groupby([np.ceil(6 * rare.rank(pct=True)), np.searchsorted(common, rare)])
+    ends = {*common, *bins.min(), *bins.max()}
+    digits = next(count for count in range(4, 18) if len({f"{end:.{count}g}" for end in ends}) == len(ends))
+    low, high = (bins.transform(end).map(lambda value: f"{value:.{digits}g}") for end in ("min", "max"))
     return low.where(low == high, low + " to " + high).reindex(cells.index).fillna(levels)
 
 # %% ../../nbs/api/cues/columns.ipynb #136a28a7

@@ -20,6 +20,7 @@ from torch import Tensor, fx, nn
 
 from ..common.checks import choose
 from ..common.messages import InputError, flag, some
+from ..common.stopping import stoppable
 from .outputs import class_scores, with_scores
 from .tracing import trace_run
 from .weights import with_origin
@@ -330,6 +331,7 @@ def checked_blocks(
     return blocks if plain or example is None else with_scores(blocks, example, classes, gives)
 
 # %% ../../nbs/api/models/cutting.ipynb #d51527f8
+@stoppable()
 def split(
     model: nn.Module,  # A timm model, an `nn.Sequential` of blocks, or any module with `cuts`
     cuts: str | Sequence[str] | None = None,  # The modules at which a new block starts

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..common.cards import Card, Size, checked_size, sides
 from ..common.checks import parse_call, whole
 from ..common.messages import InputError, flag, say
+from ..common.stopping import stoppable
 from shortcutloc.models.architectures import (
     NETWORKS,
     TORCHVISION,
@@ -153,6 +154,7 @@ def check_weights(given: GivenModel, cuts: Any, size: Size | None, channels: int
         check_fit(blocks, given.checkpoint, new_head, free)
 
 # %% ../../nbs/api/models/given.ipynb #9f4228b9
+@stoppable()
 def load_model(
     model: Any,  # A name (ours, timm's or torchvision's), a saved folder, or your own
     num_classes: int = 10,

@@ -14,7 +14,8 @@ from functools import partial, update_wrapper
 from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar, cast, get_type_hints
 
 from ..common.checks import choose, number, whole
-from ..common.messages import InputError, Stopped, flag, stop_message
+from ..common.messages import InputError, flag
+from ..common.stopping import stoppable
 
 # %% auto #0
 __all__ = ['Check', 'O', 'P', 'R', 'InKey', 'Option', 'option', 'one_of', 'at_least', 'up_to', 'Options', 'declarations', 'takes']
@@ -157,10 +158,8 @@ def takes(options: Callable[P, O]) -> Callable[[Callable[[O], R]], Callable[P, R
             for name in named:
                 if (known := choose(name, declarations(kind), "option")) != name:
                     raise InputError(f"Write the option {name} as {known}.")
-            try:
+            with stoppable(function.__name__):
                 return run(options(*values, **named))
-            except KeyboardInterrupt:
-                raise Stopped(stop_message(function.__name__)) from None
 
         signature = inspect.signature(kind.__init__)
         hints = get_type_hints(kind)

@@ -18,7 +18,7 @@ from .declaring import InKey, Options, at_least, one_of, option, up_to
 
 # %% auto #0
 __all__ = ['MODEL_NAMES', 'DeviceOptions', 'is_model_folder', 'NetworkOptions', 'TrainingOptions', 'seed_list', 'StoreOptions',
-           'RunOptions', 'SettingOptions']
+           'MirrorOptions', 'RunOptions', 'SettingOptions']
 
 # %% ../../nbs/api/options/training.ipynb #18b4596c
 MODEL_NAMES = ["small-cnn", "resnet18", "vgg11", "convnext-t", "deit-ti"]
@@ -160,13 +160,19 @@ def _name(value: Any, what: str) -> str:
 
 # %% ../../nbs/api/options/training.ipynb #e25762d2
 @dataclass(kw_only=True)
-class RunOptions(StoreOptions):
-    "Which runs are made, and what is kept of them."
+class MirrorOptions(StoreOptions):
+    "How runs are logged to MLflow."
 
-    seeds: int | Iterable[int] = option(3, "How many seeds. In Python also which.", seed_list, InKey.DERIVED)
     track: bool = option(True, "Mirror the runs to MLflow now.", key=InKey.NEVER)
     run_name: str | None = option(None, "A few words of your own for these runs' names in MLflow.", _name, InKey.NEVER)
     experiment: str | None = option(None, "The MLflow experiment. Default: shortcutloc.", _name, InKey.NEVER)
+
+# %% ../../nbs/api/options/training.ipynb #bfcec978
+@dataclass(kw_only=True)
+class RunOptions(MirrorOptions):
+    "Which runs are made, and what is kept of them."
+
+    seeds: int | Iterable[int] = option(3, "How many seeds. In Python also which.", seed_list, InKey.DERIVED)
     keep_weights: bool = option(True, "Store every network's weights.", key=InKey.DERIVED)
 
 # %% ../../nbs/api/options/training.ipynb #f94a8b95

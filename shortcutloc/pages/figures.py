@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
 # %% auto #0
-__all__ = ['COLOURS', 'PALETTE', 'png', 'plain', 'panels', 'draw_intervals', 'caption', 'plot_rows']
+__all__ = ['COLOURS', 'PALETTE', 'png', 'plain', 'panels', 'draw_intervals', 'wrapped', 'described', 'from_png', 'caption',
+           'plot_rows']
 
 # %% ../../nbs/api/pages/figures.ipynb #998b5819
 COLOURS = {
@@ -29,7 +32,10 @@ COLOURS = {
 PALETTE = ["#000000", "#E69F00", "#56B4E9", "#009E73", "#CC79A7"]  # for classes and levels; safe for the colour-blind
 
 # %% ../../nbs/api/pages/figures.ipynb #33f1dea7
-def png(figure: Figure, dpi: int = 130) -> bytes:
+_DPI = 130
+
+
+def png(figure: Figure, dpi: int = _DPI) -> bytes:
     "The figure as an image."
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
@@ -65,6 +71,34 @@ def draw_intervals(axis: Axes, x: Any, low: Any, high: Any, colour: Any = "black
     for position in x[~bounded]:
         axis.axvline(position, color=colour, linewidth=0.8, linestyle=":")
 
+# %% ../../nbs/api/pages/figures.ipynb #39d60cb9
+def wrapped(text: object, width: int, lines: int = 2) -> str:
+    "A label in up to so many `lines`."
+    words = [
+        word if len(word) <= width + 4 else f"{word[: width + 3]}…"
+        for word in re.findall(r"[^\s_]+_*\s*|_+", str(text))
+    ]
+    rows = [""]
+    for word in words:
+        rows += [""] * (len((rows[-1] + word).rstrip()) > width and bool(rows[-1]))
+        rows[-1] += word
+    return plain("\n".join(row.rstrip() for row in rows[:lines]) + "…" * (len(rows) > lines))
+
+# %% ../../nbs/api/pages/figures.ipynb #507a5007
+def described(figure: Figure) -> str:
+    "Its alternative text."
+    labels = [text for axis in figure.axes for text in (axis.get_title(), axis.get_ylabel(), axis.get_xlabel())]
+    texts = dict.fromkeys(" ".join(text.split()) for text in [figure.get_suptitle(), *labels] if text)
+    return str(figure.get_label()) or "; ".join(list(texts)[:8])
+
+# %% ../../nbs/api/pages/figures.ipynb #f9cb3117
+def from_png(content: bytes, description: str = "") -> Figure:
+    "The inverse of `png`."
+    pixels = np.asarray(Image.open(io.BytesIO(content)))
+    figure = _Plot(figsize=(pixels.shape[1] / _DPI, pixels.shape[0] / _DPI), label=description)
+    figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[]).imshow(pixels, aspect="auto")
+    return figure
+
 # %% ../../nbs/api/pages/figures.ipynb #27186f33
 def caption(figure: Figure, text: str) -> None:
     "A line of small print under the figure."
@@ -80,7 +114,7 @@ def plot_rows(rows: Mapping[str, np.ndarray], titles: Sequence[str], side: float
         axis.set(xticks=[], yticks=[])
         axis.spines[:].set_visible(False)
         if row == 0:
-            axis.set_title(plain(textwrap.fill(titles[column][:30], 15)), fontsize=9)
+            axis.set_title(wrapped(titles[column], 14), fontsize=9)
         if column == 0:
             axis.set_ylabel(name, fontsize=9, color=COLOURS.get(name.split()[-1], "black"))
     return figure

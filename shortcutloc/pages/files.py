@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import io
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,55 +16,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..common.files import atomic
+from .tables import latex, readable
 
 # %% auto #0
-__all__ = ['Content', 'latex', 'csv_text', 'file_bytes', 'write_file', 'paper_name', 'for_paper']
-
-# %% ../../nbs/api/pages/files.ipynb #eae21125
-_SPELLED = {sign: f"\\{sign}" for sign in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": "$<$",
-    ">": "$>$",
-    "|": "$|$",
-    "×": r"$\times$",
-    "±": r"$\pm$",
-    "²": "$^2$",
-    "–": "--",
-}
-
-# %% ../../nbs/api/pages/files.ipynb #f7d6ab03
-def _escaped(cell: Any) -> str:
-    text = " ".join(_written(cell).split()).translate(str.maketrans(_SPELLED))
-    return "{}" + text if text.startswith(("[", "*")) else text  # these would belong to the line break before them
-
-# %% ../../nbs/api/pages/files.ipynb #3ba2488a
-def _written(cell: Any) -> str:
-    if isinstance(cell, float):
-        return "–" if math.isnan(cell) else f"{cell:.3f}" if abs(cell) >= 0.0005 else f"{round(cell, 12) + 0.0:.1g}"
-    return "–" if cell is None else str(cell)
-
-# %% ../../nbs/api/pages/files.ipynb #b72d2586
-def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
-    for name in list(table):
-        pairs = [[f"{name}{kind}_low", f"{name}{kind}_high"] for kind in ("", "_total")]
-        if pairs := [pair for pair in pairs if set(pair) <= set(table)]:
-            bounds = table[pairs[-1]].fillna(table[pairs[0]].set_axis(pairs[-1], axis=1)).to_numpy(float)
-            cells = [
-                _written(value) + ("" if math.isnan(low) else f" [{_written(low)}, {_written(high)}]")
-                for value, (low, high) in zip(table[name], bounds)
-            ]
-            table = table.assign(**{name: cells}).drop(columns=[column for pair in pairs for column in pair])
-    return table
-
-# %% ../../nbs/api/pages/files.ipynb #f05ce7b6
-def latex(table: pd.DataFrame) -> str:
-    "A `tabular` that needs the booktabs package."
-    table = _with_intervals(table)
-    head, *rows = (" & ".join(map(_escaped, row)) + r" \\" for row in [table.columns, *table.to_numpy(object)])
-    opening = r"\begin{tabular}{" + "l" * max(1, table.shape[1]) + "}"
-    return "\n".join([opening, r"\toprule", head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
+__all__ = ['Content', 'csv_text', 'file_bytes', 'write_file', 'paper_name', 'for_paper']
 
 # %% ../../nbs/api/pages/files.ipynb #9dfa9a40
 _NUMBER = re.compile(r"[-+]?[\d.]+%?( \([\d.]+\))?( \[[\w ,.-]+\])?\W*")  # with its error or interval, if any
@@ -111,7 +65,7 @@ def paper_name(name: str) -> str:
 def for_paper(files: Mapping[str, Content]) -> dict[str, Content]:
     "The files, and after them the other form of each figure and of each table of up to 20,000 cells."
     others = {
-        paper_name(name): each
+        paper_name(name): readable(each) if isinstance(each, pd.DataFrame) else each
         for name, each in files.items()
         if isinstance(each, Figure) or (isinstance(each, pd.DataFrame) and each.size <= 20_000)
     }

@@ -5,8 +5,8 @@
 # %% ../../nbs/api/pages/strips.ipynb #e0540307
 from __future__ import annotations
 
+import contextlib
 import itertools
-import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,14 +16,17 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from ..common.messages import InputError
+from ..cues.concepts import SHOWN
 from ..data.encoder import originals
 from ..data.pairs import Images
 from ..methods.two_stage import xgradcam
-from .figures import plain, plot_rows
+from .figures import plot_rows, wrapped
+from ..stats.scores import log_odds
 from ..training.evaluation import evaluating
 
 # %% auto #0
-__all__ = ['readable', 'Strip', 'plot_strips', 'heat_of', 'as_seen', 'overlaid']
+__all__ = ['readable', 'Strip', 'plot_strips', 'heat_of', 'as_seen', 'overlaid', 'plot_failures']
 
 # %% ../../nbs/api/pages/strips.ipynb #b86dc8ed
 def readable(images: Images) -> Tensor:
@@ -53,11 +56,11 @@ def plot_strips(strips: Sequence[Strip]) -> Figure:
     rows = {str(row): strip.pixels[np.resize(range(len(strip.pixels)), count)] for row, strip in enumerate(strips)}
     figure = plot_rows({row: each.permute(0, 2, 3, 1).numpy() for row, each in rows.items()}, [""] * count, 1.6)
     for strip, axes in zip(strips, np.reshape(np.array(figure.axes), (-1, count))):
-        name = "\n".join(textwrap.fill(line, 16, max_lines=3, placeholder="…") for line in strip.name.splitlines())
-        axes[0].set_ylabel(plain(name), fontsize=10, rotation=0, ha="right", va="center", color="black")
+        name = "\n".join(wrapped(line, 16, 3) for line in strip.name.splitlines())
+        axes[0].set_ylabel(name, fontsize=10, rotation=0, ha="right", va="center", color="black")
         for axis, aspect, caption in itertools.zip_longest(axes, strip.aspects, strip.captions):
             axis.set(visible=aspect is not None, aspect=strip.pixels.shape[3] / strip.pixels.shape[2] / (aspect or 1))
-            axis.set_xlabel(plain(textwrap.fill(caption or "", 22, max_lines=2)), fontsize=9, labelpad=2)
+            axis.set_xlabel(wrapped(caption or "", 20), fontsize=9, labelpad=2)
     figure.set_figwidth(figure.get_figwidth() + 0.6)
     figure.set_figheight(figure.get_figheight() + 0.15 * sum(len(strip.captions) > 0 for strip in strips))
     return figure
@@ -90,3 +93,18 @@ def overlaid(name: str, strip: Strip, heat: Tensor) -> Strip:
     colours = colormaps["inferno"]((heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)).numpy())[..., :3]
     pixels = 0.45 * strip.pixels.mean(1, keepdim=True) + 0.55 * torch.from_numpy(colours).permute(0, 3, 1, 2)
     return Strip(name, pixels, strip.aspects)
+
+# %% ../../nbs/api/pages/strips.ipynb #2a158f90
+def plot_failures(network: nn.Module, images: Images, scores: np.ndarray, classes: Sequence[str]) -> Figure | None:
+    "The most confident mistakes, if there are any."
+    said, order = scores.argmax(1), np.argsort(log_odds(scores)[np.arange(len(images)), images.labels], kind="stable")
+    if not len(worst := order[(said != images.labels)[order]][:SHOWN]):
+        return None
+    strip = as_seen("image", images[worst])
+    truth, answers = (
+        [f"{verb} {classes[y]}" for y in each[worst]] for verb, each in (("is", images.labels), ("says", said))
+    )
+    with contextlib.suppress(InputError, RuntimeError):
+        maps = overlaid("heat map", strip, heat_of(network, images[worst]))
+        return plot_strips([strip._replace(captions=truth), maps._replace(captions=answers)])
+    return plot_strips([strip._replace(captions=[f"{first}, {second}" for first, second in zip(truth, answers)])])

@@ -19,6 +19,7 @@ from torch import nn
 
 from ..common.cards import Card, geometry_in_words
 from ..common.messages import InputError, flag, some
+from ..common.settings import Settings
 from ..cues.found_skew import Asked, is_found, read_found
 from ..data.boxes import refuse_boxes
 from ..data.cache import Unreadable, decode
@@ -39,8 +40,8 @@ from ..training.evaluation import evaluating, finite, predict
 from ..training.hardware import pick_device
 
 # %% auto #0
-__all__ = ['picked_finding', 'model_of', 'network_for', 'check_class_order', 'trained_network', 'trained_name', 'about_inputs',
-           'has_trained_model', 'asked_model', 'data_for']
+__all__ = ['picked_finding', 'model_of', 'network_for', 'check_class_order', 'trained_network', 'trained_name',
+           'settings_with_model', 'about_inputs', 'has_trained_model', 'asked_model', 'data_for']
 
 # %% ../../nbs/api/runner/inputs.ipynb #5394ab98
 _GEOMETRY = ("size", "resize", "interpolation", "crop_rounding", "centre_crop")
@@ -206,6 +207,12 @@ def trained_name(options: NetworkOptions) -> str:
     "The user's model, for a sentence."
     weights = f" with the weights {Path(options.weights).name}" if options.weights else ""
     return f"your {model_label(model_of(options).maker)}{weights}"
+
+# %% ../../nbs/api/runner/inputs.ipynb #7a925d90
+def settings_with_model(data: Data, options: NetworkOptions) -> Settings:
+    "The data's settings, and the user's model."
+    weights = Path(options.weights).name if options.weights else None
+    return data.settings | {"model": model_label(model_of(options).maker), "weights": weights}
 
 # %% ../../nbs/api/runner/inputs.ipynb #62aa90a6
 def about_inputs(data: Data, network: nn.Sequential) -> dict[str, str]:

@@ -24,7 +24,7 @@ from ..common.hashing import versions
 from ..common.messages import Caller, caller, progress, say, warn, without_password
 from ..data.inferred import CAUTION
 from ..options.declaring import Options, declarations
-from ..options.training import RunOptions, seed_list
+from ..options.training import MirrorOptions, seed_list
 from ..pages.advice import Advice, call_text, shell_command, spelled_out
 from .kinds import Kind, check_run
 from .setup import Setup, title_of
@@ -33,7 +33,7 @@ from ..store.networks import GRAPH_FILE, save_graph
 from ..training.hardware import memory_advice
 
 # %% auto #0
-__all__ = ['run_seed', 'run_plan', 'mlflow_advice']
+__all__ = ['about_call', 'named', 'run_seed', 'run_plan', 'how_to_browse', 'mlflow_advice']
 
 # %% ../../nbs/api/runner/running.ipynb #cb7f066e
 def _origin(options: Options) -> dict[str, Any]:
@@ -52,16 +52,22 @@ def _as_text(value: Any) -> str:
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 # %% ../../nbs/api/runner/running.ipynb #24bad1ca
+def about_call(name: str, options: Options, store: Store) -> dict[str, Any]:
+    "The fields of a record that say which call made it, and when."
+    origin = _origin(options)
+    texts = {key: _as_text(value) for key, value in origin.items()}
+    command = call_text(name, origin) or f"sl.{name}({', '.join(map('='.join, texts.items()))})"
+    about = {"kind": name, "command": command, "options": texts}
+    return about | {"versions": versions(), "mirror": store.target, "started": time.time()}
+
+# %% ../../nbs/api/runner/running.ipynb #8a49613e
 def _new_record(kind: Kind, seed: int) -> Record:
-    setup, data, origin = kind.setup, kind.setup.data, _origin(kind.options)
-    options = {name: _as_text(value) for name, value in origin.items()}
+    setup, data = kind.setup, kind.setup.data
     return Record(
-        kind=kind.name,
+        **about_call(kind.name, kind.options, setup.store),
         title=", ".join(filter(None, [title_of(setup.settings), kind.label, f"seed {seed}"])),
         settings=setup.settings | kind.own | {"seed": seed},
         label=kind.label,
-        command=call_text(kind.name, origin) or f"sl.{kind.name}({', '.join(map('='.join, options.items()))})",
-        options=options,
         setting=setup.anchors_key(0),
         anchors=setup.anchors_key(seed),
         data_fingerprint=data.fingerprint,
@@ -71,11 +77,8 @@ def _new_record(kind: Kind, seed: int) -> Record:
         own_model=not isinstance(setup.model, str),
         built_in_digits=data.built_in_digits,
         notes=data.notes + setup.notes + setup.about,
-        versions=versions(),
         device=str(setup.device),
         threads=torch.get_num_threads(),
-        mirror=setup.store.target,
-        started=time.time(),
     )
 
 # %% ../../nbs/api/runner/running.ipynb #a7b08291
@@ -90,7 +93,8 @@ def _has_result(run: Run) -> bool:
     return True
 
 # %% ../../nbs/api/runner/running.ipynb #89b59bd4
-def _named(record: Record, options: RunOptions, before: Record | None = None) -> Record:
+def named(record: Record, options: MirrorOptions, before: Record | None = None) -> Record:
+    "The record with the user's names for MLflow, or else with those that it had `before`."
     before = before or record
     return replace(
         record, run_name=options.run_name or before.run_name, experiment=options.experiment or before.experiment
@@ -107,11 +111,11 @@ def run_seed(kind: Kind, seed: int, wait: bool = True) -> Done:
             say(f"Seed {seed}{kind.label and f' of {kind.label}'} has finished before, as run {run.key}.")
             kind.complete(run)
             if setup.options.run_name or setup.options.experiment:
-                run.write(_named(run.record, setup.options))
+                run.write(named(run.record, setup.options))
         else:
             for stale in [*run.folder.rglob(".partial-*"), *run.folder.rglob(".tmp*")]:  # left by a killed process
                 stale.unlink()
-            run.write(_named(_new_record(kind, seed), setup.options, run.record if run.started else None))
+            run.write(named(_new_record(kind, seed), setup.options, run.record if run.started else None))
             if run.record.own_model and setup.options.keep_weights:
                 save_graph(run.folder / GRAPH_FILE, setup.blocks(seed), setup.shape)
             with setup.tracker.live(run) as watch, memory_advice():
@@ -141,12 +145,14 @@ def run_plan(plan: Sequence[Kind], warnings: Sequence[str] = ()) -> Call:
     return call
 
 # %% ../../nbs/api/runner/running.ipynb #00d10105
+def how_to_browse(what: str, store: Store, options: MirrorOptions) -> dict[str, Advice]:
+    "A line for the end of a result."
+    if store.server:
+        return {"MLflow": Advice(f"{what} is in MLflow, at {without_password(store.server)}")}
+    given = {} if caller() is Caller.SHELL and store == Store.at() else {"store": options.store or store.folder}
+    return {"MLflow": Advice(f"{what} is in MLflow. In a terminal:", shell_command("ui", **given))}
+
+
 def mlflow_advice(setup: Setup, call: Call) -> dict[str, Advice]:
-    "A line for the end of a result, or none."
-    if not all(each.logged for each in call.done):
-        return {}
-    if setup.store.server:
-        return {"MLflow": Advice(f"Every network is in MLflow, at {without_password(setup.store.server)}")}
-    is_default = caller() is Caller.SHELL and setup.store == Store.at()
-    store = {} if is_default else {"store": setup.options.store or setup.store.folder}
-    return {"MLflow": Advice("Every network is in MLflow. In a terminal:", shell_command("ui", **store))}
+    "That line, if all of the call is logged."
+    return how_to_browse("Every network", setup.store, setup.options) if all(each.logged for each in call.done) else {}

@@ -6,17 +6,18 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .estimates import MIN_CLUSTERS, Estimate, effective_clusters, proportion
+from .estimates import MIN_CLUSTERS, Estimate, cell, effective_clusters, points, proportion
 
 # %% auto #0
 __all__ = ['mistakes', 'log_odds', 'area_under', 'auc', 'error_scores', 'group_table', 'group_scores', 'Rate', 'mean_rate',
-           'area_rate', 'auc_rate', 'set_rates', 'group_rates', 'with_interval']
+           'area_rate', 'auc_rate', 'set_rates', 'group_rates', 'is_area', 'written', 'with_interval']
 
 # %% ../../nbs/api/stats/scores.ipynb #c6a61e15
 def mistakes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -180,11 +181,24 @@ def group_rates(scores: np.ndarray, labels: np.ndarray, clusters: np.ndarray) ->
     return found
 
 # %% ../../nbs/api/stats/scores.ipynb #fe92fa0f
-def with_interval(table: pd.DataFrame, name: str) -> pd.Series:
-    "The column `name` as text, with its `_low` and `_high` in brackets."
+def is_area(name: str) -> bool:
+    "Whether the score of this name is an AUC or an average precision."
+    return bool(re.search(r"(^|_)(auc|ap50|map|detectability|pull)(_|$)", name))
 
-    def cell(value: float, low: float, high: float) -> str:
-        return "–" if math.isnan(value) else f"{value:.3f}" + ("" if math.isnan(low) else f" [{low:.3f}, {high:.3f}]")
 
-    values = table.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(float).round(3) + 0.0
-    return pd.Series([cell(*row) for row in values], table.index)
+def written(value: float, low: float = math.nan, high: float = math.nan, area: bool = False, unit: str = "%") -> str:
+    "A score and its interval. An `area` has three decimals, and any other is in per cent, or with no `unit` in points."
+    if pd.isna(value):
+        return "–"
+    if not area:
+        return cell(points(value) + unit, low, high, seeds=0)
+    value, low, high = np.round([value, low, high], 3) + 0.0
+    return f"{value:.3f}" + ("" if math.isnan(low) else f" [{low:.3f} to {high:.3f}]")
+
+
+def with_interval(table: pd.DataFrame, name: str, score: str = "", unit: str = "%") -> pd.Series:
+    "The column `name` as text, with its `_low` and `_high`. It holds the `score`, if its name does not say which."
+    values = table.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(float)
+    return pd.Series(
+        [written(value, low, high, is_area(score or name), unit) for value, low, high in values], table.index
+    )

@@ -35,7 +35,7 @@ from .migrations import upgraded_record
 
 # %% auto #0
 __all__ = ['RUN_FORMAT', 'CALL_FORMAT', 'Record', 'write_record', 'read_record', 'Damaged', 'Busy', 'Run', 'read_stored_table',
-           'claimed', 'Done', 'uri_path', 'Store', 'Call', 'save_call', 'last_call']
+           'claimed', 'Done', 'uri_path', 'Store', 'Call', 'save_call', 'calls_of']
 
 # %% ../../nbs/api/store/folders.ipynb #bd00a59e
 RUN_FORMAT = 2
@@ -72,6 +72,7 @@ class Record:
     networks: dict[NetworkId, dict[str, float]] = field(default_factory=dict)  # the scores of each
     metrics: dict[str, float] = field(default_factory=dict)  # of the run as a whole
     verdict: str = ""
+    headline: str = ""  # of a run that trains nothing: its result in a few words
     shortcut_found: bool = False
     drift: float | None = None  # if the anchors did not repeat in every pass: the largest change in their error
     method_notes: list[str] = field(default_factory=list)
@@ -118,7 +119,7 @@ class Damaged(InputError):
 
     def __init__(self, path: Path) -> None:
         state = "damaged" if path.exists() else "missing"
-        super().__init__(f"{path} is {state}. Run the command that made this run again, which trains it anew.")
+        super().__init__(f"{path} is {state}. Run the command that made this run again, which makes it anew.")
         self.path = path
 
 # %% ../../nbs/api/store/folders.ipynb #97823ed4
@@ -283,8 +284,8 @@ def save_call(store: Store, call: Call) -> None:
     write_json(store.folder / "calls" / f"{digest(call.kind, list(runs))}.json", content)
 
 # %% ../../nbs/api/store/folders.ipynb #7cbe24f5
-def last_call(store: Store, run: Run) -> Call | None:
-    "The latest call of the run's own kind that returned it."
+def calls_of(store: Store, run: Run) -> list[Call]:
+    "The calls of the run's own kind that returned it, the latest last."
     kind, found = run.record.kind, {}
     for path in store.folder.glob("calls/[!.]*.json"):
         with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
@@ -293,4 +294,4 @@ def last_call(store: Store, run: Run) -> Call | None:
             done = [Done(store.run(key), logged) for key, logged in content["runs"].items()]
             if content["kind"] == kind and run.key in content["runs"] and all(each.run.finished for each in done):
                 found[content["time"]] = Call(kind, done, content["warnings"])
-    return found[max(found)] if found else None
+    return [found[time] for time in sorted(found)]

@@ -71,12 +71,12 @@ def shared_test_set(
 
 # %% ../../nbs/api/store/migrations.ipynb #336e1094
 NAME, FORMAT = "shortcutloc.name", "shortcutloc.format"  # the name that we gave a run, and the mirror's version
-MIRROR_FORMAT = "2"
+MIRROR_FORMAT = "3"
 
 
 def is_outdated(tags: Mapping[str, str]) -> bool:
     "Whether the MLflow run with these tags is of an earlier version."
-    return FORMAT not in tags
+    return int(tags.get(FORMAT, 1)) < int(MIRROR_FORMAT)
 
 # %% ../../nbs/api/store/migrations.ipynb #37a1696e
 def upgraded_mlflow_run(client: Any, found: Any, network: NetworkId, title: str, has_weights: bool) -> Any:
@@ -84,10 +84,11 @@ def upgraded_mlflow_run(client: Any, found: Any, network: NetworkId, title: str,
     if not is_outdated(found.data.tags):
         return found
     run_id, experiment = found.info.run_id, found.info.experiment_id
-    client.update_run(run_id, "RUNNING")
-    for model in [] if has_weights else client.search_logged_models([experiment], f"source_run_id = '{run_id}'"):
-        if all(file.path != "weights.safetensors" for file in client.list_logged_model_artifacts(model.model_id)):
-            client.delete_logged_model(model.model_id)
-    client.set_tag(run_id, NAME, title if network == NetworkId() else str(network))
+    if FORMAT not in found.data.tags:
+        client.update_run(run_id, "RUNNING")
+        for model in [] if has_weights else client.search_logged_models([experiment], f"source_run_id = '{run_id}'"):
+            if all(file.path != "weights.safetensors" for file in client.list_logged_model_artifacts(model.model_id)):
+                client.delete_logged_model(model.model_id)
+        client.set_tag(run_id, NAME, title if network == NetworkId() else str(network))
     client.set_tag(run_id, FORMAT, MIRROR_FORMAT)
     return client.get_run(run_id)

@@ -19,11 +19,12 @@ from ..commands.mitigate.run import MethodRun
 from ..common.messages import InputError, flag
 from ..options.declaring import takes
 from ..pages.result import Page, Result, Section
-from ..runner.kinds import check_run
+from ..runner.kinds import KINDS, check_run
+from ..stats.contributions import MEASURES
 from ..store.folders import Run, Store
 from .factors import factor_tables, regression_tables
 from .files import StudyJob, read_study
-from .gathering import FACTORS, gather
+from .gathering import FACTORS, StudyTables, gather
 from .options import ReportOptions
 from .tables import ReportSection, departure_tables, error_tables, method_tables, share_tables
 from .workers import Worker, marker_path, read_marker
@@ -53,7 +54,7 @@ class Report(Result):
             text = "No finished run has this yet." if isinstance(content, pd.DataFrame) and content.empty else text
             figure = content if isinstance(content, Figure) else None
             sections.append(Section(title, text, tables.get(name), figure, index > 0 or len(tables.get(name, ())) > 30))
-        return Page("Study report", self._lead, self._warnings, sections)
+        return Page("Study report", self._lead, self._warnings, sections, manual="studies")
 
     def _files(self) -> dict[str, Any]:
         files: dict[str, Any] = {f"{name}.pdf": each for name, _, _, each in self._parts if isinstance(each, Figure)}
@@ -71,10 +72,24 @@ def _runs_of(job: StudyJob, worker: Worker) -> list[Run]:
     same_data = all(run.started and run.record.data_fingerprint == fingerprint for run in unplaced)
     return unplaced if unplaced and same_data and not all(run.finished for run in runs) else runs
 
+# %% ../../nbs/api/studies/report.ipynb #cd031854
+def _answer(found: StudyTables) -> dict[str, str]:
+    means = found.summary[found.summary["view"] == "prefix"].dropna(subset=list(MEASURES))
+    if means.empty:
+        return {"Answer": "No setting has shares by block in the prefix view. The tables give the errors and scores."}
+    count, sentences = means["setting"].nunique(), []
+    for measure in MEASURES:
+        tops = means.sort_values(measure).groupby("setting")["block"].last().value_counts()
+        often = f", in {tops.iloc[0]} of {count} settings" * (count > 1)
+        sentences.append(f"Block {tops.index[0]} has the largest mean share of {measure}{often}.")
+    return {
+        "Answer": f"{' '.join(sentences)} That is by the prefix view, and the intervals say how sure each share is."
+    }
+
 # %% ../../nbs/api/studies/report.ipynb #67e84be3
 def _report_of(runs: Sequence[Run], progress_line: str) -> Report:
     found = gather(runs)
-    lead = {"Runs": progress_line}
+    lead = _answer(found) | {"Runs": progress_line}
     lead["Reading"] = (
         "Cells are means over seeds (standard error) [95% interval over training and the test sample; with one seed, "
         "over the test sample only]. Quote the interval. A seed with no shortcut has no shares, "
@@ -94,7 +109,8 @@ def report(options: ReportOptions) -> Report:
     "Build the paper's tables and figures from the finished runs."
     file = read_study(options.file) if options.file else None
     worker = Worker(Store.at(options.store or (file.store if file else None)), track=False)
-    jobs = [_runs_of(job, worker) for job in file.jobs] if file else [[run] for run in worker.store.runs()]
+    trained = [run for run in worker.store.runs() if run.record.kind in KINDS]
+    jobs = [_runs_of(job, worker) for job in file.jobs] if file else [[run] for run in trained]
     runs = [run for run in dict.fromkeys(itertools.chain(*jobs)) if run.finished]
     if all(run.record.kind not in (Paired.name, MethodRun.name) for run in runs):
         found = f"There are no finished runs{' of this study' if file else ''} in {worker.store.folder}"

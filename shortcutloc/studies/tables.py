@@ -153,7 +153,12 @@ def method_tables(found: StudyTables) -> Iterator[ReportSection]:
     for index, name in enumerate([name for name in found.settings.index if name in found.methods], 1):
         result = mitigation_of(Call(MethodRun.name, found.methods[name]))
         sentences = [f"{found.settings.loc[name, 'label']}.", *map(": ".join, result._lead.items()), *result.warnings]
-        yield ReportSection(f"methods_{index}", "Mitigation methods", " ".join(sentences), method_table(result.ranking))
+        yield ReportSection(
+            f"methods_{index}",
+            "Mitigation methods",
+            " ".join(sentences),
+            method_table(result.ranking, result.settings.score),
+        )
 
 # %% ../../nbs/api/studies/tables.ipynb #a2088db0
 def departure_tables(found: StudyTables) -> Iterator[ReportSection]:

@@ -25,7 +25,8 @@ from torch import Tensor, nn
 
 from ..common.checks import number
 from ..common.hashing import derive_seed, rng_for
-from ..common.messages import Stopped, progress, say, warn
+from ..common.messages import progress, say, warn
+from ..common.stopping import Stopped
 from ..data.cache import to_device
 from ..data.pairs import Images
 from .checkpoints import load_state, save_state

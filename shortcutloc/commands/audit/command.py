@@ -22,11 +22,11 @@ from ...common.messages import InputError, flag, some
 from ...cues.causes import by_cause
 from ...cues.columns import column_cues, copy_cues, identifies, restates, source_cues, with_pull
 from ...cues.concepts import ConceptCue, concept_cues
-from ...cues.cue import Asked, Cue, CueKind
+from ...cues.cue import Asked, Cue, CueKind, SwapCue
 from ...cues.found_skew import keep_found
 from ...cues.groups import GroupsCue, Tested, groups_cue
 from ...cues.probes import image_cues
-from ...cues.relied import keep_relied
+from ...cues.relied import keep_relied, subject
 from ...cues.sample import Sample
 from ...cues.swaps import Search, find_cues
 from ...cues.words import with_words, word_list
@@ -41,7 +41,14 @@ from ...data.tables import LABEL_NAMES, find_column, plain_numbers, values_of
 from ...options.data import FILE_PREFIX
 from ...options.declaring import takes
 from ...pages.result import Page
-from ...runner.inputs import about_inputs, data_for, has_trained_model, trained_name, trained_network
+from shortcutloc.runner.inputs import (
+    about_inputs,
+    data_for,
+    has_trained_model,
+    settings_with_model,
+    trained_name,
+    trained_network,
+)
 from ...runner.scoring import about_copies, has_no_copy
 from ...training.evaluation import finite, predict
 from ...training.hardware import pick_device
@@ -186,6 +193,18 @@ def _beside_cues(data: Data, search: Search, beside: _Beside) -> list[Cue]:
     columns = [with_pull(cue, sample, search.odds) for cue in columns]
     return [*columns, *source_cues(columns, sample, data.classes), *copy_cues(data)]
 
+# %% ../../../nbs/api/commands/audit/command.ipynb #511af06f
+def _kept(result: Audit, cues: Sequence[Cue], data: Data, options: AuditOptions) -> Audit:
+    flagged = [cue for cue in cues if cue.flagged and not cue.comes_with]
+    headline = f"flags {some(map(subject, flagged), 1)}" if flagged else "flags nothing"
+    metrics = {"findings": float(len(flagged))} | {
+        f"effect.{cue.kind.value}": float(cue.effect.mean)
+        for cue in cues
+        if isinstance(cue, SwapCue) and not math.isnan(cue.effect.mean)
+    }
+    settings = settings_with_model(data, options) if has_trained_model(options) else data.settings
+    return result._kept(options, settings, data_fingerprint=data.fingerprint, headline=headline, metrics=metrics)
+
 # %% ../../../nbs/api/commands/audit/command.ipynb #2bbe1859
 @takes(AuditOptions)
 def audit(options: AuditOptions) -> Audit:
@@ -212,4 +231,5 @@ def audit(options: AuditOptions) -> Audit:
     page = Page(f"Audit of {data.settings.data}", lead, _warnings(search, beside), [], about=about)
     maps = heat_sections(network, tested, data.classes) if network is not None and tested else {}
     files = {} if seen.inferred is None else {"inferred.csv": inferred_table(data.listing, seen.inferred)}
-    return audit_result(data, search, cues, page, maps, files)._with_advice(next_steps(cues, data, options))
+    result = audit_result(data, search, cues, page, maps, files)._with_advice(next_steps(cues, data, options))
+    return _kept(result, cues, data, options)

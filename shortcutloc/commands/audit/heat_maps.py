@@ -18,8 +18,7 @@ from ...cues.groups import Tested
 from ...data.geometry import resize
 from ...data.pairs import Images
 from ...pages.result import Section
-from ...pages.strips import Strip, as_seen, heat_of, overlaid, plot_strips
-from ...stats.scores import log_odds
+from ...pages.strips import Strip, as_seen, heat_of, overlaid, plot_failures, plot_strips
 
 # %% auto #0
 __all__ = ['heat_sections']
@@ -34,25 +33,16 @@ def _plot_means(network: nn.Module, images: Images, classes: Sequence[str]) -> F
     return plot_strips([strip, overlaid("mean map", strip, torch.stack([heat_of(network, p).mean(0) for p in parts]))])
 
 # %% ../../../nbs/api/commands/audit/heat_maps.ipynb #2aceea0c
-def _plot_failures(network: nn.Module, tested: Tested, classes: Sequence[str]) -> Figure | None:
-    images, said = tested.images, tested.scores.argmax(1)
-    order = np.argsort(log_odds(tested.scores)[np.arange(len(images)), images.labels], kind="stable")
-    if not len(worst := order[(said != images.labels)[order]][:SHOWN]):
-        return None
-    strip = as_seen("image", images[worst])._replace(captions=[f"is {classes[y]}" for y in images.labels[worst]])
-    maps = overlaid("heat map", strip, heat_of(network, images[worst]))
-    return plot_strips([strip, maps._replace(captions=[f"says {classes[y]}" for y in said[worst]])])
-
-# %% ../../../nbs/api/commands/audit/heat_maps.ipynb #1d5177db
 def heat_sections(network: nn.Module, tested: Tested, classes: Sequence[str]) -> dict[str, Section]:
     "The sections of the report, by the name of their figure's file."
     try:
-        means, failures = _plot_means(network, tested.images, classes), _plot_failures(network, tested, classes)
+        means = _plot_means(network, tested.images, classes)
     except (InputError, RuntimeError):
         return {"maps": Section("Heat maps", "Left out: the model has no feature map whose gradient can be taken.")}
     height, width = heat_of(network, tested.images[:1]).shape[2:]
     text = "Bright is evidence for the model's answer. A map shows where it looks, and not what it uses there. "
     text += f"This model's maps have {height} × {width} cells."
     sections = {"maps": Section(f"Mean heat maps of {tested.split} images", text, figure=means)}
+    failures = plot_failures(network, tested.images, tested.scores, classes)
     among = f"The most confident mistakes among {len(tested.images):,} {tested.split} images."
     return sections | ({"failures": Section("Worst failures", among, figure=failures)} if failures else {})

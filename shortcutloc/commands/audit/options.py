@@ -12,14 +12,14 @@ from typing import Any
 
 from ...options.data import DataOptions
 from ...options.declaring import InKey, option
-from ...options.training import MODEL_NAMES, NetworkOptions
+from ...options.training import MODEL_NAMES, MirrorOptions, NetworkOptions
 
 # %% auto #0
 __all__ = ['AuditOptions']
 
 # %% ../../../nbs/api/commands/audit/options.ipynb #a6c7e69f
 @dataclass
-class AuditOptions(NetworkOptions, DataOptions):
+class AuditOptions(MirrorOptions, NetworkOptions, DataOptions):
     "The options of `audit`."
 
     panel, trained = "Network", True

@@ -29,12 +29,14 @@ from ...cues.columns import MOST_LEVELS
 from ...cues.concepts import ConceptCue
 from ...cues.cue import ColumnCue, CopyCue, Cue, CueKind, SwapCue
 from ...cues.groups import GroupsCue
-from ...cues.relied import about_reliance, in_points, subject
+from ...cues.relied import about_reliance, subject
 from ...cues.sample import Sample
 from ...cues.swaps import Search
 from ...data.pairs import Data
-from ...pages.result import Page, Result, Section, settings_section
+from ...pages.result import Page, Section, settings_section
+from ...runner.reported import Reported
 from ...stats.estimates import Estimate
+from ...stats.scores import written
 
 # %% auto #0
 __all__ = ['level_counts', 'Audit', 'audit_result']
@@ -61,15 +63,8 @@ def _row(cue: Cue, classes: Sequence[str]) -> dict[str, Any]:
     return row | {"comes_with": cue.comes_with, "words": words or None}
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #c0803f50
-_KEY = (
-    "Effect: the points of accuracy that are lost when the cue comes from an image of another class, and not from one "
-    "of the same class. Flip rate: how often the prediction then flips to that class. AUC: how well the cue alone "
-    "predicts the class, from 0.5 (chance) to 1. In brackets are 95% intervals."
-)
-
-
-def _cell(found: Estimate, style: str = ".2f") -> str:
-    return "" if math.isnan(found.mean) else f"{found.mean:{style}} ({found.low:{style}} to {found.high:{style}})"
+def _cell(found: Estimate, area: bool = False, unit: str = "%") -> str:
+    return "" if math.isnan(found.mean) else written(found.mean, found.low, found.high, area, unit)
 
 
 def _status(cue: Cue, cues: Sequence[Cue]) -> str:
@@ -77,15 +72,16 @@ def _status(cue: Cue, cues: Sequence[Cue]) -> str:
         return f"with {subject(next(each for each in cues if each.flagged and each.name == cue.comes_with))}"
     return "flagged" if cue.flagged else "on the object" if isinstance(cue, SwapCue) and cue.on_object else ""
 
-
+# %% ../../../nbs/api/commands/audit/result.ipynb #c92f97da
 def _table(cues: Sequence[Cue], classes: Sequence[str]) -> pd.DataFrame:
     rows = [
         {
             "Cue": subject(cue).removeprefix("the "),
             "Finding": _status(cue, cues),
-            "Effect": "" if math.isnan(cue.effect.low) else f"{round(100 * cue.effect.mean)} ({in_points(cue.effect)})",
-            "Flip rate": _cell(_figures(cue)["follow"], ".0%"),
-            "AUC, for a class": _cell(cue.auc) and f"{_cell(cue.auc)}, {classes[cue.label or 0]}",
+            "Effect (points)": "" if math.isnan(cue.effect.low) else _cell(cue.effect, unit=""),
+            "Flip rate": _cell(_figures(cue)["follow"]),
+            "AUC": _cell(cue.auc, area=True),
+            "Of the class": _cell(cue.auc) and classes[cue.label or 0],
         }
         for place, cue in enumerate(cues)
         if not isinstance(cue, ConceptCue | GroupsCue) and (cue.flagged or not isinstance(cue, ColumnCue) or place < 20)
@@ -104,7 +100,7 @@ def level_counts(levels: pd.Series, sample: Sample, classes: Sequence[str]) -> p
 def _column_section(cue: ColumnCue, search: Search, classes: Sequence[str]) -> Section:
     sample = search.sample
     texts = [about_data(cue, sample, classes), about_pull(cue, classes, asked_name(search))]
-    if seen := _cell(cue.detectability):
+    if seen := _cell(cue.detectability, area=True):
         texts.append(f"Within a class, the images predict it with an AUC of {seen}.")
     if cue.private:
         texts.append("Its many values may identify people, so they are not shown.")
@@ -169,7 +165,7 @@ def _group_sections(cues: Sequence[Cue], classes: Sequence[str]) -> dict[str, Se
     if cue is None or not cue.weakest:
         return {}
     shown = cue.groups if len(cue.groups) <= 9 else {g[:2]: g for pair in cue.weakest for g in pair[::-1]}.values()
-    rows = [(group_name(g, classes), g.training, g.tested, _cell(g.accuracy, ".0%")) for g in shown]
+    rows = [(group_name(g, classes), g.training, g.tested, _cell(g.accuracy)) for g in shown]
     table = pd.DataFrame(
         rows, columns=["Group", "Sampled from training", f"From the {cue.split} split", "Accuracy on those"]
     )
@@ -189,20 +185,17 @@ _FIGURES += [f"{kind}-{number + 1}" for kind in ("copies", "column") for number 
 
 
 @dataclass(frozen=True, repr=False)
-class Audit(Result):
+class Audit(Reported):
     "The result of `audit`."
 
+    _command = "audit"
     _names = "findings.csv copies.csv inferred.csv " + " ".join(f"{name}.png" for name in _FIGURES)
     findings: pd.DataFrame  # a row for each cue that was tested, strongest first
     verdict: str
-    _others: Mapping[str, Any]  # further files
-    _content: Page
 
-    def _page(self) -> Page:
-        return self._content
-
-    def _files(self) -> dict[str, Any]:
-        return {"findings.csv": self.findings} | dict(self._others)
+    @classmethod
+    def _of(cls, page: Page, files: Mapping[str, Any]) -> Audit:
+        return cls(files["findings.csv"], " ".join(page.lead.values()), _content=page, _contents=files)
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #31c6b111
 def _copy_table(data: Data) -> pd.DataFrame:
@@ -225,6 +218,8 @@ def audit_result(
     shown |= maps
     files = {f"{name}.png": section.figure for name, section in shown.items() if section.figure} | dict(files)
     files |= {"copies.csv": _copy_table(data)} if len(data.copies) else {}
-    tables = [Section("All tests", _KEY, _table(cues, classes)), settings_section(data.settings, data.notes)]
+    files |= {"findings.tex": _table(cues, classes)}
+    tables = [Section("All tests", table=files["findings.tex"]), settings_section(data.settings, data.notes)]
     page = replace(page, lead=lead, sections=[*shown.values(), *tables], about={**page.about, "Caution": _CAUTION})
-    return Audit(pd.DataFrame([_row(cue, classes) for cue in cues]), " ".join(lead.values()), files, page)
+    findings = pd.DataFrame([_row(cue, classes) for cue in cues])
+    return Audit._of(replace(page, manual="finding"), {"findings.csv": findings} | files)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from .options import BenchOptions
@@ -26,6 +27,7 @@ from ...common.messages import progress
 from ...data.pairs import Data
 from ...models.given import load_model
 from ...options.declaring import takes
+from ...pages.figures import PALETTE, panels, plain
 from ...pages.result import Page, Result, Section
 from ...stats.contributions import named_sets
 from ...store.folders import Store
@@ -154,12 +156,25 @@ def _time_run(options: BenchOptions) -> dict[str, float]:
             seconds["logging"] = timed(partial(Tracker(Store.at(folder)).mirror, run), torch.device("cpu"))
     return seconds
 
+# %% ../../../nbs/api/commands/bench/command.ipynb #140dcf70
+def _plot_speed(steps: pd.DataFrame) -> Figure:
+    schemes = [name for name in SCHEMES if f"vs_{name}" in steps]
+    figure, (axis,) = panels(1, 1, 7, 1.2 + 0.3 * len(steps) * len(schemes))
+    for index, (name, colour) in enumerate(zip(schemes, PALETTE[1:])):
+        rows = np.arange(len(steps)) + 0.8 * (index - (len(schemes) - 1) / 2) / len(schemes)
+        axis.barh(rows, steps[f"vs_{name}"], 0.75 / len(schemes), color=colour, label=name)
+    axis.axvline(1, color="black", linewidth=1, label="ours")
+    axis.set_yticks(range(len(steps)), [f"{plain(row.model)}\n{row.size} px, {row.sets}" for row in steps.itertuples()])
+    axis.set(xlabel="Time of a step, as a multiple of ours", ylim=(len(steps) - 0.5, -0.5))
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
 # %% ../../../nbs/api/commands/bench/command.ipynb #c80545fb
 @dataclass(frozen=True, repr=False)
 class Benchmark(Result):
     "The result of `bench`."
 
-    _names = "bench.csv"
+    _names = "bench.csv bench.png"
     steps: pd.DataFrame  # a row for each case
     run: dict[str, float]  # the seconds of a whole run
     machine: str
@@ -171,7 +186,7 @@ class Benchmark(Result):
             cells["Plain trainings"] = f"{row['plain_trainings']:.1f}"
             timed_too = [name for name in SCHEMES if f"vs_{name}" in row]
             for name in timed_too:
-                cells[f"vs {name}"] = "{:.2f}x ({:.2f} to {:.2f})".format(
+                cells[f"vs {name}"] = "{:.2f}× [{:.2f} to {:.2f}]".format(
                     *(row[f"vs_{name}{end}"] for end in ("", "_low", "_high"))
                 )
             cells[f"Peak GB (ours/{'/'.join(timed_too)})"] = "/".join(
@@ -182,16 +197,27 @@ class Benchmark(Result):
                 "Of matmul rate": f"{row['share_of_matmul']:.0%}",
             }
 
-        lead, total = {"Machine": self.machine}, sum(self.run.values())
+        first, total = self.steps.iloc[0], sum(self.run.values())
+        speed = f"With {first['model']}, a step of all networks is {first['vs_authors']:.1f} times as fast as by the "
+        speed += f"authors' scheme, and takes as long as {first['plain_trainings']:.1f} steps of one plain training."
+        lead = {"Speed": speed, "Machine": self.machine}
         if self.run:
             lead["Whole run"] = ", ".join(
                 f"{name} {seconds:.1f} s ({seconds / total:.0%})" for name, seconds in self.run.items()
             )
         table = pd.DataFrame([shown(row) for _, row in self.steps.iterrows()])
-        return Page("Benchmark", lead, [], [Section("One training step of all networks", table=table)])
+        section = Section(
+            "One training step of all networks",
+            "Brackets hold the range of the rounds.",
+            table,
+            figure=_plot_speed(self.steps),
+        )
+        return Page("Benchmark", lead, [], [section], manual="speed")
 
     def _files(self) -> dict[str, Any]:
-        return {"bench.csv": self.steps}
+        (section,) = self._page().sections
+        printed = section.table.filter(regex="^(Case|Step|Plain|vs)") if section.table is not None else self.steps
+        return {"bench.csv": self.steps, "bench.tex": printed, "bench.png": section.figure}
 
 # %% ../../../nbs/api/commands/bench/command.ipynb #71cea875
 def _machine(device: torch.device) -> str:

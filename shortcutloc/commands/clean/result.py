@@ -88,7 +88,7 @@ def _left(checks: pd.DataFrame, count: int) -> str:
 # %% ../../../nbs/api/commands/clean/result.ipynb #2472aadc
 def _correction(cleaner: Cleaner) -> str:
     if cleaner.idle:
-        return "None."
+        return "None. The images stay as they are."
     done = (
         f"{cleaner.mask.float().mean():.1%} of each image is masked. Frequencies blended: {len(cleaner.frequencies)}."
     )
@@ -197,7 +197,7 @@ def _checks(cleaner: Cleaner, sample: Images, seed: int, read_back: ReadBack | N
 
 # %% ../../../nbs/api/commands/clean/result.ipynb #5cc58e7b
 def _checks_section(checks: pd.DataFrame) -> Section:
-    table = checks.set_index("part")[["before", "after"]].map("{:.2f}".format).reset_index()
+    table = checks.set_index("part")[["before", "after"]].map("{:.3f}".format).reset_index()
     return Section("How well one part alone predicts the class (AUC)", table=table.rename(columns=str.capitalize))
 
 # %% ../../../nbs/api/commands/clean/result.ipynb #9f3d00e6
@@ -209,9 +209,8 @@ def cleaning_result(
     checks = _checks(cleaner, sample, seed, read_back)
     warned = _check_warnings(checks, cleaner.idle)
     lead = {
-        "Data": " ".join(repr(data).splitlines()),
-        "Evidence": describe(fitted.findings) or "Not searched for: a saved cleaner was applied.",
         "Correction": _correction(cleaner),
+        "Evidence": describe(fitted.findings) or "Not searched for: a saved cleaner was applied.",
         "Check": _left(checks, len(sample)),
     }
     stream, box_share = data.train.skewed, None
@@ -219,9 +218,10 @@ def cleaning_result(
         shares = covered_shares(cleaner, np.concatenate(list(stream.boxes[stream.rows])))
         lead["Boxes"], hiding = _about_boxes(shares)
         box_share, warned = float(shares.mean()), warned + hiding
-    lead |= {"Copy": written} if written else {}
+    lead |= ({"Copy": written} if written else {}) | {"Data": " ".join(repr(data).splitlines())}
     figures = _figures(data, cleaner, fitted.findings, seed, read_back)
+    titles = "Training images, before and after", "Where it looked, and what it changed"
     sections = [_checks_section(checks)] if len(checks) else []
-    sections += [Section("", figure=figure) for figure in figures.values()]
-    page = Page(f"SilverLining on {data.settings.data}", lead, fitted.warnings + warned, sections)
+    sections += [Section(title, figure=figure) for title, figure in zip(titles, figures.values())]
+    page = Page(f"SilverLining on {data.settings.data}", lead, fitted.warnings + warned, sections, manual="removing")
     return Cleaning(cleaner, fitted.evidence, cleaner.mask.float().mean().item(), checks, box_share, page, figures)

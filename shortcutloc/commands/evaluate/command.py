@@ -5,10 +5,8 @@
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #7016fb3b
 from __future__ import annotations
 
-import math
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,38 +17,44 @@ from scipy.special import expit, softmax
 from torch import nn
 
 from ..audit.options import AuditOptions
+from .figures import confusion_section, confusion_table, plot_scores
 from .options import EvaluateOptions
+from shortcutloc.commands.evaluate.verdict import (
+    about_groups,
+    about_model,
+    evaluation_lead,
+    evaluation_verdict,
+    scored_images,
+)
 from ...common.messages import InputError, flag, some
 from ...data.catalogue import find_data
-from ...data.inferred import CAUTION
-from ...data.pairs import Data, wholly_confounded
+from ...data.pairs import Data
 from ...data.selection import select
 from ...options.declaring import takes
 from ...pages.advice import Advice, advise
-from ...pages.result import Page, Result, Section, settings_section
+from ...pages.result import Page, Section, settings_section
+from ...pages.strips import plot_failures
+from ...pages.tables import readable
 from shortcutloc.runner.inputs import (
-    about_inputs,
     data_for,
     has_trained_model,
     picked_finding,
+    settings_with_model,
     trained_name,
     trained_network,
 )
 from ...runner.multilabel import finding_scores, true_findings
+from ...runner.reported import Reported
 from shortcutloc.runner.scoring import (
     about_copies,
     clusters_of,
-    cue_name,
     grouped_images,
     has_no_copy,
     predict_tests,
-    reliance_of,
     score_network,
 )
 from ...stats.contributions import percent
-from ...stats.estimates import span
-from ...stats.reliance import reliance_verdict
-from ...stats.scores import group_rates, set_rates, with_interval
+from ...stats.scores import group_rates, set_rates
 from ...training.evaluation import finite
 from ...training.hardware import pick_device
 
@@ -59,21 +63,21 @@ __all__ = ['Evaluation', 'evaluate']
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #45fe702d
 @dataclass(frozen=True, repr=False)
-class Evaluation(Result):
+class Evaluation(Reported):
     "The result of `evaluate`."
 
-    _names = "scores.csv groups.csv attributes.csv predictions.csv"
+    _command = "evaluate"
+    _names = "scores.csv groups.csv attributes.csv predictions.csv confusion.csv scores.png failures.png no_copies.tex"
     scores: pd.DataFrame  # a row for each test set
     groups: pd.DataFrame  # a row for each class and attribute
     attributes: pd.DataFrame  # a row for each value of the attribute
     predictions: pd.DataFrame  # a row for each image of each test set
-    _shown: Page
+    confusion: pd.DataFrame  # a row for each class and answer
 
-    def _page(self) -> Page:
-        return self._shown
-
-    def _files(self) -> dict[str, Any]:
-        return {name: table for name in self._names.split() if len(table := getattr(self, name.removesuffix(".csv")))}
+    @classmethod
+    def _of(cls, page: Page, files: Mapping[str, Any]) -> Evaluation:
+        tables = [files.get(name, pd.DataFrame()) for name in cls._names.split() if name.endswith(".csv")]
+        return cls(*tables, _content=page, _contents=files)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #8d2038da
 def _by_test_set(data: Data, outputs: Mapping[str, np.ndarray]) -> pd.DataFrame:
@@ -115,100 +119,53 @@ def _predictions(data: Data, outputs: Mapping[str, np.ndarray]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #d637834d
-def _readable(table: pd.DataFrame, *scores: str) -> pd.DataFrame:
-    shown = table.filter(["test_set", "finding", "label", "attribute", "images", "positives"])
-    return shown.assign(**{name: with_interval(table, name) for name in scores})
+def _readable(table: pd.DataFrame) -> pd.DataFrame:
+    names = ["test_set", "finding", "label", "attribute", "images", "positives"]
+    return readable(table.filter(names).join(table.filter(regex="^(accuracy|auc|sensitivity|specificity)")))
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #78255cac
-def _cluster_noun(data: Data) -> str:
-    "What an interval takes as independent, as a plural."
-    return f"values of {data.options.group or 'group'}" if "group" in data.listing.table else "images"
+def _sections(
+    data: Data, network: nn.Module, untouched: np.ndarray, tables: Mapping[str, pd.DataFrame]
+) -> dict[str, Section]:
+    groups, values = tables["groups.csv"], tables["attributes.csv"]
+    names = groups["label"] + (" with " + groups["attribute"]).where(groups["attribute"] != "none", "")
+    sections = {"scores.png": Section("Accuracy by group", figure=plot_scores(names, groups, "accuracy"))}
+    if failures := plot_failures(network, data.whole_test, untouched, data.classes):
+        among = f"The most confident mistakes among {scored_images(data)}."
+        sections["failures.png"] = Section("Worst failures", among, figure=failures)
+    sections["scores.tex"] = Section("Test sets, with 95% intervals", table=_readable(tables["scores.csv"]))
+    sections["confusion.tex"] = confusion_section(tables["confusion.csv"], data.classes, scored_images(data))
+    if data.attributes:
+        sections["attributes.tex"] = Section("By attribute", table=_readable(values), detail=len(values) > 24)
+    against = "Each class is scored against the others with the same attribute."
+    return sections | {"groups.tex": Section("Groups", against, _readable(groups), detail=len(groups) > 24)}
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #2db56abf
-def _verdict(data: Data, outputs: Mapping[str, np.ndarray]) -> str:
-    if not data.paired and not data.attributes:
-        return f"No cue was tested. Name one with {flag('attribute')} or {flag('skew')}."
-    if data.inferred and data.settings.skew.by_attribute:
-        return CAUTION
-    cue, test = cue_name(data), data.test.clean
-    free = test[has_no_copy(data, test)]
-    images = "these images" if len(free) == len(test) else "the images with no copy"
-    if reliance := reliance_of(data, outputs):
-        among = f" This is measured on {images}." if len(free) < len(test) else ""
-        return reliance_verdict(reliance, cue, _cluster_noun(data)) + among
-    if len(free) and wholly_confounded(free.labels, free.attributes):
-        return (
-            f"The class and {cue} are wholly confounded, so {images} cannot show which of them the model uses. "
-            "That takes images in which they disagree."
-        )
-    why = "no class has two values of it" if len(free) else "there are none"
-    return f"{images.capitalize()} cannot show whether the model relies on {cue}: {why}."
+def _evaluation(
+    data: Data,
+    lead: dict[str, str],
+    warned: list[str],
+    sections: Mapping[str, Section],
+    tables: Mapping[str, pd.DataFrame],
+) -> Evaluation:
+    shown = [*sections.values(), settings_section(data.settings)]
+    files = {name: each for name, each in tables.items() if len(each)}
+    files |= {name: each.figure or each.table for name, each in sections.items()}
+    return Evaluation._of(Page(f"Evaluation on {data.settings.data}", lead, warned, shown, manual="finding"), files)
 
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #8b97d59f
-def _about_groups(groups: pd.DataFrame, found: Mapping[str, float]) -> str:
-    worst = groups.loc[groups["accuracy"].idxmin()]
-    name = worst["label"] + ("" if (groups["attribute"] == "none").all() else f" with {worst['attribute']}")
-    bounds = span(worst["accuracy_low"], worst["accuracy_high"])
-    weighted = found["train_weighted_accuracy"]
-    return (
-        f"The worst is {name}: {percent(worst['accuracy'])} of {worst['images']:,} (95% interval {bounds}). "
-        f"Over all {groups['images'].sum():,} images of the groups, accuracy is {percent(found['mean_accuracy'])}"
-        + ("." if math.isnan(weighted) else f", or {percent(weighted)} with groups weighted as in training.")
-    )
-
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #3cc918f5
-def _unseen(data: Data) -> str:
-    if data.listing.table["split"].nunique() == 1:
-        return "There is no training split in which to look for copies, so these images are taken as unseen."
-    return "The model was trained on the training split alone."
-
-
-def _assumed(data: Data) -> str:
-    binary = len(data.classes) == 2
-    positive = (
-        f"The positive class is {data.classes[-1]}" if binary else "Sensitivity and specificity are means over classes"
-    )
-    answer = (
-        "A finding counts as found above one half"
-        if data.stated.outputs
-        else f"The highest output is the answer. {positive}"
-    )
-    patients = "" if "group" in data.listing.table else f" (if several are of one patient, give {flag('group')})"
-    return f"{answer}. {_unseen(data)} Intervals take {_cluster_noun(data)} as independent{patients}."
-
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #40e7d0a4
-def _about_model(data: Data, network: nn.Sequential, notes: Sequence[str]) -> dict[str, str]:
-    about = defaultdict(str, about_inputs(data, network))
-    about["Read"] = " ".join([about["Read"], *notes]).strip()
-    about["Assumed"] = f"{about['Assumed']} {_assumed(data)}".strip()
-    return {heading: about[heading] for heading in ("Given", "Read", "Assumed") if about[heading]}
-
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #b86240f0
-def _page(
-    name: str, data: Data, outputs: Mapping[str, np.ndarray], tables: Sequence[pd.DataFrame], about: dict[str, str]
-) -> Page:
-    (scores, groups, values), (found, _) = tables, score_network(data, outputs)
-    count = f"{len(data.test):,} images in {'each' if data.paired else 'the'} test set"
+# %% ../../../nbs/api/commands/evaluate/command.ipynb #dc7a2841
+def _one_label(name: str, data: Data, network: nn.Sequential, about: dict[str, str]) -> Evaluation:
+    outputs = {test: finite(each) for test, each in predict_tests(network, data).items()}
+    (groups, values), (found, _) = _by_group(data, outputs), score_network(data, outputs)
     untouched = outputs.get("whole", next(iter(outputs.values())))
-    copies = about_copies(data, data.whole_test, untouched.argmax(1))
-    lead = ({"Copies": copies} if copies else {}) | {
-        "Verdict": _verdict(data, outputs),
-        "Groups": _about_groups(groups, found),
-        "Scored": " ".join(
-            [f"The model is {name}.", *[f"{count}."] * bool(data.paired or len(data.train)), *data.notes]
-        ),
-        **about,
-    }
-    four = "accuracy", "auc", "sensitivity", "specificity"
-    sections = [Section("Test sets, with 95% intervals", table=_readable(scores, *four))]
-    if data.attributes:
-        sections += [Section("By attribute", table=_readable(values, *four), detail=len(values) > 24)]
-    against = "Each class is scored against the others with the same attribute."
-    sections += [Section("Groups", against, _readable(groups, *four), detail=len(groups) > 24)]
+    tables = {"scores.csv": _by_test_set(data, outputs), "groups.csv": groups, "attributes.csv": values}
+    tables["predictions.csv"] = _predictions(data, outputs)
+    tables["confusion.csv"] = confusion_table(data.whole_test.labels, untouched.argmax(1), data.classes)
     warned = ["The model predicts one class only on a test set."] if found["one_class"] else []
     if data.paired and data.confounded:
         warned.append("Class and attribute are wholly confounded in this data. The verdict is on the skew's cue alone.")
-    return Page(f"Evaluation on {data.settings.data}", lead, warned, [*sections, settings_section(data.settings)])
+    lead = evaluation_lead(name, data, untouched, evaluation_verdict(data, outputs), about_groups(groups, found))
+    return _evaluation(data, lead | about, warned, _sections(data, network, untouched, tables), tables)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #4e4e9886
 def _finding_rows(
@@ -226,17 +183,19 @@ def _all_findings(name: str, data: Data, network: nn.Sequential, about: dict[str
     pick = f"Pick one with {flag('label')} to test whether it relies on a cue."
     if data.paired:
         raise InputError(f"A skew goes with the labels of one finding. {pick}")
-    test, four = data.test.clean, ("accuracy", "auc", "sensitivity", "specificity")
+    test = data.test.clean
     outputs, truth, free = finding_scores(network, data, test), true_findings(data, test), has_no_copy(data, test)
     rows_of = partial(_finding_rows, outputs, truth, clusters_of(data, [test])[0])
     scores = rows_of(free | True).assign(test_set="test")
     present = [(data.attributes[value], test.attributes == value) for value in np.unique(test.attributes) if value >= 0]
     values = pd.concat([rows_of(rows).assign(attribute=value) for value, rows in present] or [pd.DataFrame()])
-    sections = [Section("Findings, with 95% intervals", table=_readable(scores.drop(columns="test_set"), *four))]
+    figure = plot_scores(scores["finding"], scores.reindex(columns=["images", "auc", "auc_low", "auc_high"]), "auc")
+    sections = {"scores.png": Section("AUC by finding", figure=figure)}
+    sections["scores.tex"] = Section("Findings, with 95% intervals", table=_readable(scores.drop(columns="test_set")))
     if free.any() and not free.all():
-        sections.append(Section("On the images with no copy in training", table=_readable(rows_of(free), *four)))
-    if len(values):
-        sections.append(Section("By attribute", table=_readable(values.reset_index(), *four), detail=len(values) > 24))
+        sections["no_copies.tex"] = Section("On the images with no copy in training", table=_readable(rows_of(free)))
+    if len(values := values.reset_index(drop=True)):
+        sections["attributes.tex"] = Section("By attribute", table=_readable(values), detail=len(values) > 24)
     listed = data.describe(test).filter(["file", "attribute"]).assign(test_set="test", has_copy=~free, **truth)
     listed = listed.assign(**{f"p_{finding}": expit(each[:, 1]) for finding, each in outputs.items()})
     lead = {"Copies": about_copies(data), "Verdict": f"Each of {len(outputs)} findings is scored on its own. {pick}"}
@@ -245,8 +204,8 @@ def _all_findings(name: str, data: Data, network: nn.Sequential, about: dict[str
     }
     absent = [finding for finding in outputs if finding not in truth]
     warned = [f"No image of the data has {some(absent, 20)}, so there is no score. Check the spelling."] * bool(absent)
-    page = Page(f"Evaluation on {data.settings.data}", lead | about, warned, sections)
-    return Evaluation(scores, pd.DataFrame(), values, listed, page)._with_advice({})
+    tables = {"scores.csv": scores, "attributes.csv": values, "predictions.csv": listed}
+    return _evaluation(data, lead | about, warned, sections, tables)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #66135e94
 def _next_step(data: Data, options: EvaluateOptions) -> dict[str, Advice]:
@@ -259,6 +218,15 @@ def _next_step(data: Data, options: EvaluateOptions) -> dict[str, Advice]:
         return {}
     return {"Next": advise("Look for what the model relies on", "audit", AuditOptions, options)}
 
+# %% ../../../nbs/api/commands/evaluate/command.ipynb #9398adc9
+def _for_the_store(result: Evaluation) -> dict[str, Any]:
+    scores = result.scores.reindex(columns=["test_set", "accuracy", "auc"])
+    if result.groups.empty:
+        return {"headline": f"mean AUC {scores['auc'].mean():.3f}", "metrics": {"mean_auc": scores["auc"].mean()}}
+    by_set, worst = scores.set_index("test_set").stack().dropna(), result.groups["accuracy"].min()
+    metrics = {"_".join(name): value for name, value in by_set.items()} | {"worst_group_accuracy": worst}
+    return {"headline": f"accuracy {percent(scores['accuracy'][0])}, worst group {percent(worst)}", "metrics": metrics}
+
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #19f365ad
 @takes(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> Evaluation:
@@ -268,10 +236,8 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
     pick_device(options.device)
     data = data_for(options, scoring=True)
     network, notes = trained_network(data, options)
-    about = _about_model(data, network, notes)
-    if data.stated.outputs and not picked_finding(data.stated.outputs, data.options):
-        return _all_findings(trained_name(options), data, network, about)
-    outputs = {name: finite(each) for name, each in predict_tests(network, data).items()}
-    scores, (groups, values) = _by_test_set(data, outputs), _by_group(data, outputs)
-    page = _page(trained_name(options), data, outputs, [scores, groups, values], about)
-    return Evaluation(scores, groups, values, _predictions(data, outputs), page)._with_advice(_next_step(data, options))
+    about = about_model(data, network, notes)
+    every = data.stated.outputs and not picked_finding(data.stated.outputs, data.options)
+    result = (_all_findings if every else _one_label)(trained_name(options), data, network, about)
+    result, settings = result._with_advice(_next_step(data, options)), settings_with_model(data, options)
+    return result._kept(options, settings, data_fingerprint=data.fingerprint, **_for_the_store(result))

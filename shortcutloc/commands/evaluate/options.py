@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...options.data import DataOptions
-from ...options.training import NetworkOptions
+from ...options.training import MirrorOptions, NetworkOptions
 
 # %% auto #0
 __all__ = ['EvaluateOptions']
 
 # %% ../../../nbs/api/commands/evaluate/options.ipynb #30905c69
 @dataclass
-class EvaluateOptions(NetworkOptions, DataOptions):
+class EvaluateOptions(MirrorOptions, NetworkOptions, DataOptions):
     "The options of `evaluate`."
 
     trained = True

@@ -26,6 +26,7 @@ from ...common.messages import say
 from ...common.settings import Settings
 from ...options.declaring import takes
 from ...pages.result import Page, Result, Section, settings_section
+from ...pages.tables import readable
 from ...runner.running import mlflow_advice, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.estimates import SMALL_SHARE, Outcome, outcome
@@ -81,10 +82,12 @@ class Interventions(Result):
         lost = int(self.runs["clean_error"].isna().sum())
         warned = [f"The loss of {lost} networks became NaN, and they are left out."] if lost else []
         sections.append(settings_section(self.settings, self._notes))
-        return Page(title_of(self.settings), {"Verdict": self._verdict}, warned, sections)
+        return Page(title_of(self.settings), {"Verdict": self._verdict}, warned, sections, manual="method")
 
     def _files(self) -> dict[str, Any]:
-        return {"runs.csv": self.runs, "mitigation.csv": self.mitigation, "mitigation.png": self.plot()}
+        files = {"runs.csv": self.runs, "mitigation.csv": self.mitigation, "mitigation.png": self.plot()}
+        errors = readable(self.runs.filter(["intervention", "block", "seed", "clean_error", "skewed_error"]))
+        return files | {"runs.tex": errors, "mitigation.tex": self._page().sections[0].table}
 
 # %% ../../../nbs/api/commands/intervene/command.ipynb #dc3fac7c
 def interventions_of(call: Call) -> Interventions:

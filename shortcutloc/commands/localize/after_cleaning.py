@@ -28,6 +28,7 @@ from ...methods.silverlining.search import cleaned, describe
 from ...options.declaring import takes
 from ...pages.figures import panels, plain
 from ...pages.result import Page, Result, Section, settings_section
+from ...pages.tables import readable
 from ...runner.running import mlflow_advice, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.contributions import METRICS, anchor_errors
@@ -130,11 +131,12 @@ class CleanedLocalization(Result):
             tables = share_sections(summary, before.blocks, "the original gap")
             sections += [replace(each, title=f"{when} cleaning. {each.title}") for each in tables]
         sections.append(settings_section(before.settings, before.notes))
-        return Page(title_of(before.settings), self._lead, self._warnings, sections)
+        return Page(title_of(before.settings), self._lead, self._warnings, sections, manual="removing")
 
     def _files(self) -> dict[str, Any]:
         after = {"errors_after.csv": self.errors, "contributions_after.csv": self.contributions}
         after |= {"summary_after.csv": self.summary, "summary_after.tex": share_table(self.summary, self.before.blocks)}
+        after |= {"anchors.tex": readable(self.anchors.reset_index(), *self.anchors.columns)}
         return (
             self.before._files() | after | {"anchors.csv": self.anchors.reset_index(), "before_after.png": self.plot()}
         )

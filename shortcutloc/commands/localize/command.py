@@ -23,7 +23,6 @@ from shortcutloc.commands.localize.estimates import (
 )
 from shortcutloc.commands.localize.figures import (
     ANCHOR_COLUMNS,
-    GLOSSARY,
     anchor_table,
     plot_interactions,
     plot_localization,
@@ -56,6 +55,7 @@ from ...options.data import DataOptions
 from ...options.declaring import takes
 from ...pages.advice import Advice, advise
 from ...pages.result import Page, Result, Section, settings_section
+from ...pages.tables import readable
 from ...runner.running import mlflow_advice, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.contributions import METRICS, contributions, interactions, set_contributions
@@ -134,13 +134,14 @@ class Localization(Result):
         sections += [
             Section(name.capitalize(), figure=self._figures[name]) for name in self._extras() if name != "foretold"
         ]
-        sections += [Section("How to read this", GLOSSARY, detail=True), settings_section(self.settings, self.notes)]
-        return Page(title_of(self.settings), lead, self.warnings, sections)
+        sections += [settings_section(self.settings, self.notes)]
+        return Page(title_of(self.settings), lead, self.warnings, sections, manual="method")
 
     def _files(self) -> dict[str, Any]:
         files = {"errors.csv": self.errors, "contributions.csv": self.contributions, "summary.csv": self.summary}
         files |= {"sets.csv": self.sets, "localization.png": self._figures["shares"]}
         files["summary.tex"] = share_table(self.summary, self.blocks)
+        files["errors.tex"] = readable(self.errors.filter(regex="^(seed|anchor|shared|.*_error|diverged)$"))
         for name, table in self._extras().items():
             files |= {f"{name}.csv": table, f"{name}.png": self._figures[name]}
         return files

@@ -20,7 +20,7 @@ from ...stats.estimates import cell
 from ...stats.shares import GapAndShares, seeds_behind, shown_bounds
 
 # %% auto #0
-__all__ = ['VIEW_TITLES', 'GLOSSARY', 'ANCHOR_COLUMNS', 'name_blocks', 'draw_shares', 'draw_errors', 'whiskers', 'add_key',
+__all__ = ['VIEW_TITLES', 'ANCHOR_COLUMNS', 'name_blocks', 'draw_shares', 'draw_errors', 'whiskers', 'add_key',
            'plot_localization', 'plot_interactions', 'plot_timeline', 'anchor_table', 'share_table', 'share_sections',
            'predicted_errors', 'plot_predicted_error', 'predicted_error_section']
 
@@ -136,17 +136,6 @@ def plot_timeline(timeline: pd.DataFrame) -> Figure:
     caption(figure, "Lines: means over seeds. Dots: seeds. No interval is drawn.")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
-
-# %% ../../../nbs/api/commands/localize/figures.ipynb #705a44ed
-GLOSSARY = (
-    "The clean anchor trains on clean images and the skewed anchor on skewed versions. The gap is the difference in "
-    "their errors on clean test data. A block's encoding is the share of the gap that goes away when it learns from "
-    "clean data while others learn from skewed data. Its forgetting is the share that appears when it learns from "
-    "skewed data while others learn from clean data. The prefix view adds the blocks in order, the single view takes "
-    "each alone, and the Shapley view averages over all orders. A share below 0 moved the error against the gap, and "
-    "one above 100% by more than the gap. Brackets hold a 95% interval over training and the test sample, or with one "
-    "seed over the test sample only."
-)
 
 # %% ../../../nbs/api/commands/localize/figures.ipynb #b11e4a09
 ANCHOR_COLUMNS = {

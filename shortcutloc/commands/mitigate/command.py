@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -33,6 +34,7 @@ from ...options.data import DataOptions
 from ...options.declaring import takes
 from ...pages.advice import Advice, shell_command
 from ...pages.result import Page, Result, Section, settings_section
+from ...pages.tables import readable
 from ...runner.inputs import data_for
 from ...runner.kinds import Kind
 from ...runner.running import mlflow_advice, run_plan
@@ -40,6 +42,7 @@ from ...runner.scoring import TEST_SETS
 from ...runner.setup import Setup, title_of
 from ...runner.tasks import task_of
 from ...stats.estimates import MIN_CLUSTERS, SMALL, Estimate, Outcome, outcome
+from ...stats.scores import is_area, with_interval, written
 from ...store.folders import Call, Run
 
 # %% auto #0
@@ -52,6 +55,9 @@ def _cost_table(ranked: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{"Peak memory (GB)": ranked["peak_gb"].round(2)})
 
 # %% ../../../nbs/api/commands/mitigate/command.ipynb #0a6f6191
+_MAIN = "Method|Score|Gain over|Validation"  # the columns of the first table
+
+
 @dataclass(frozen=True, repr=False)
 class Mitigation(Result):
     "The result of `mitigate`."
@@ -71,21 +77,25 @@ class Mitigation(Result):
         return plot_methods(self.runs, self.ranking, self.settings.score)
 
     def _page(self) -> Page:
-        table = method_table(self.ranking)
-        main = table.filter(["Method", "Score", "Gain over ERM", "Validation", "Note"])
+        table = method_table(self.ranking, by := self.settings.score)
+        main = table.filter(regex=f"{_MAIN}|Note")
         sections = [Section("Scores", table=main), Section("", figure=self.plot())]
         sections += [Section("By test set and by group", table=table.drop(columns=main.columns[1:]))]
         sections += [Section("", figure=figure) for figure in self._figures.values()]
-        sections += [Section("Tuning", table=self.tuning.round(3))] if len(self.tuning) else []
+        tuning = self.tuning.assign(validation=with_interval(self.tuning, "validation", by))
+        sections += [Section("Tuning", table=readable(tuning))] if len(self.tuning) else []
         sections += [Section("Seconds by phase", table=_cost_table(self.ranking))]
         notes = self.runs.loc[self.runs["notes"] != "", ["method", "seed", "notes"]]
-        sections += [Section("Notes", table=notes, detail=True)] if len(notes) else []
+        sections += [Section("Notes", table=notes.rename(columns=str.capitalize), detail=True)] if len(notes) else []
         sections.append(settings_section(self.settings, self._notes))
-        return Page(title_of(self.settings), self._lead, self.warnings, sections)
+        return Page(title_of(self.settings), self._lead, self.warnings, sections, manual="removing")
 
     def _files(self) -> dict[str, Any]:
         files: dict[str, Any] = {"runs.csv": self.runs, "ranking.csv": self.ranking, "mitigation.png": self.plot()}
-        files |= {"ranking.tex": method_table(self.ranking)} | self._figures
+        files |= {
+            "ranking.tex": method_table(self.ranking, self.settings.score).filter(regex=f"{_MAIN}|Worst")
+        } | self._figures
+        files |= {"runs.tex": readable(self.runs[["method", "seed", self.settings.score]])}
         return files | ({"tuning.csv": self.tuning} if len(self.tuning) else {})
 
 # %% ../../../nbs/api/commands/mitigate/command.ipynb #a10c01ed
@@ -97,22 +107,31 @@ def _judged(row: pd.Series) -> str:
         return f"One seed cannot show that this would repeat: give {flag('seeds', 3)}."
     result = outcome(Estimate((low + high) / 2, (high - low) / 2), either_way=True)
     if result is Outcome.SMALL:
-        return f"Any difference is small, under {SMALL}."
+        return f"Any difference is small, under {SMALL:g}, or {100 * SMALL:g} points."
     if result is Outcome.SHOWN:
         return f"So it is {'better' if low > 0 else 'worse'} than ERM."
     return "There is not enough data to tell whether it is better than ERM: that takes more seeds or test images."
 
 # %% ../../../nbs/api/commands/mitigate/command.ipynb #cce6557d
-def _about_best(ranking: pd.DataFrame, best: str) -> str:
-    rows = ranking.set_index("method")
-    row, erm = rows.loc[best], rows.loc["erm", "score"]
+def _about_best(ranking: pd.DataFrame, best: str, by: str) -> str:
+    rows, shown = ranking.set_index("method"), partial(written, area=is_area(by))
+    row, erm = rows.loc[best], shown(rows.loc["erm", "score"])
     if best == "erm":
-        scored = f"erm, by validation. On the test set it scores {erm:.3f}."
+        scored = f"erm, by validation. On the test set it scores {erm}."
         return f"{scored} That does not show that no method helps: the intervals of the gains say how much one may."
-    bounds = f" (95% interval {row['difference_low']:.3f} to {row['difference_high']:.3f})"
-    difference = f"a difference of {row['difference']:.3f}{'' if math.isnan(row['difference_low']) else bounds}"
-    scored = f"{best}, by validation. On the test set it scores {row['score']:.3f} and ERM {erm:.3f}, {difference}."
+    gain, low, high = (shown(row[f"difference{end}"], unit="") for end in ("", "_low", "_high"))
+    bounds = "" if math.isnan(row["difference_low"]) else f" (95% interval {low} to {high})"
+    difference = f"a difference of {gain}{'' if is_area(by) else ' points'}{bounds}"
+    scored = f"{best}, by validation. On the test set it scores {shown(row['score'])} and ERM {erm}, {difference}."
     return " ".join(filter(None, [scored, _judged(row), row["idle"]]))
+
+# %% ../../../nbs/api/commands/mitigate/command.ipynb #94e91b71
+def _about_range(ranking: pd.DataFrame, by: str) -> str:
+    scores, shown = ranking.set_index("method")["score"], partial(written, area=is_area(by))
+    others = scores.drop(["erm", CEILING], errors="ignore").dropna()
+    ends = " to ".join(dict.fromkeys(map(shown, [others.min(), others.max()])))
+    rest = f", and {others.index[0] if len(others) == 1 else 'the other methods'} {ends}" if len(others) else ""
+    return f"On the test set, plain training (ERM) scores {shown(scores['erm'])}{rest}."
 
 # %% ../../../nbs/api/commands/mitigate/command.ipynb #cb9814be
 def _about_no_best(runs: pd.DataFrame) -> str:
@@ -195,7 +214,11 @@ def mitigation_of(call: Call) -> Mitigation:
     replicates, shortfalls = score_replicates(folders[kept.index].tolist(), by)
     ranking = rank_methods(kept, by, replicates)
     best = next(iter(ranking.loc[ranking["chosen"], "method"]), None)
-    lead = {"Best": _about_best(ranking, best) if best else _about_no_best(runs), "Score": _about_score(ranking, by)}
+    lead = {
+        "Best": _about_best(ranking, best, by) if best else _about_no_best(runs),
+        "Score": _about_score(ranking, by),
+    }
+    lead = lead if best else {"Scores": _about_range(ranking, by)} | lead
     lead |= {"Selection": _about_selection(runs, by, record.settings.skew.paired)} if best else {}
     lead |= {"Tuning": _about_tuning(ranking, tuning)}
     warned = [*_cautions(kept, by), *shortfalls, *(_choice_cautions(ranking, by) if best else []), *call.warnings]

@@ -19,7 +19,7 @@ from ...pages.figures import PALETTE, panels, plain
 from ...runner.scoring import TEST_SETS, Replicates
 from ...stats.contributions import percent
 from ...stats.estimates import from_replicates
-from ...stats.scores import with_interval
+from ...stats.scores import is_area, with_interval
 
 # %% auto #0
 __all__ = ['CEILING', 'LEAST_GAP', 'score_title', 'tuning_table', 'rank_methods', 'method_table', 'plot_methods']
@@ -109,20 +109,20 @@ def rank_methods(runs: pd.DataFrame, by: str, replicates: Replicates) -> pd.Data
     return table.sort_values("score", ascending=False, kind="stable").reset_index()
 
 # %% ../../../nbs/api/commands/mitigate/ranking.ipynb #48d658ec
-def method_table(ranked: pd.DataFrame) -> pd.DataFrame:
+def method_table(ranked: pd.DataFrame, by: str) -> pd.DataFrame:
     "The scores, as shown."
-    shown = {"Method": ranked["method"], "Score": with_interval(ranked, "score")}
-    shown["Gain over ERM"] = with_interval(ranked, "difference")
+    shown = {"Method": ranked["method"], "Score": with_interval(ranked, "score", by)}
+    shown["Gain over ERM" + " (points)" * (not is_area(by))] = with_interval(ranked, "difference", by, unit="")
     if ranked["validation"].notna().any():
-        shown["Validation"] = with_interval(ranked, "validation") + np.where(ranked["chosen"], " (best)", "")
+        shown["Validation"] = with_interval(ranked, "validation", by) + np.where(ranked["chosen"], " (best)", "")
     if "gap_closed" in ranked:
         shown["Gap closed"] = ranked["gap_closed"].where(ranked["method"] != CEILING).map(percent)
     for test in [test for test in TEST_SETS if f"{test}_auc" in ranked]:
         pairs = zip(ranked[f"{test}_auc"], ranked[f"{test}_accuracy"])
-        shown[f"{test.capitalize()} AUC/acc."] = [f"{auc:.2f}/{accuracy:.0%}" for auc, accuracy in pairs]
+        shown[f"{test.capitalize()} AUC / accuracy"] = [f"{auc:.3f} / {percent(accuracy)}" for auc, accuracy in pairs]
     for test in [test for test in TEST_SETS if f"{test}_ap50" in ranked]:
         pairs = zip(ranked[f"{test}_ap50"], ranked[f"{test}_map"])
-        shown[f"{test.capitalize()} AP50/mAP"] = [f"{loose:.2f}/{strict:.2f}" for loose, strict in pairs]
+        shown[f"{test.capitalize()} AP50 / mAP"] = [f"{loose:.3f} / {strict:.3f}" for loose, strict in pairs]
     means = {"Worst group": "worst_group", "Mean": "mean", "Train-weighted": "train_weighted"}
     shown |= {
         title: ranked[f"{name}_accuracy"].map(percent) for title, name in means.items() if f"{name}_accuracy" in ranked
@@ -142,7 +142,11 @@ def _draw(axis: Axes, ranked: pd.DataFrame, name: str, seeds: pd.DataFrame) -> N
 # %% ../../../nbs/api/commands/mitigate/ranking.ipynb #3ef628d1
 def _label(row: Any) -> str:
     parts = [row.method + " (best on validation)" * row.chosen, row.idle and f"[{row.idle}]"]
-    return plain("\n".join(line for part in parts for line in textwrap.wrap(part, 44, break_on_hyphens=False)))
+    return plain(
+        "\n".join(
+            line for part in parts for line in textwrap.wrap(part, 44, break_long_words=False, break_on_hyphens=False)
+        )
+    )
 
 # %% ../../../nbs/api/commands/mitigate/ranking.ipynb #0195f542
 def plot_methods(runs: pd.DataFrame, ranked: pd.DataFrame, by: str) -> Figure:
@@ -156,5 +160,9 @@ def plot_methods(runs: pd.DataFrame, ranked: pd.DataFrame, by: str) -> Figure:
     left.set(xlim=(-0.02, 1.02), ylim=(len(labels) - 0.5, -0.5), xlabel=score_title(ranked, by))
     right.axvline(0, color="grey", linewidth=0.8)
     right.set(xlabel="Gain over ERM, paired")
+    if not is_area(by):
+        left.xaxis.set_major_formatter(lambda value, _: f"{value:.0%}")
+        right.xaxis.set_major_formatter(lambda value, _: f"{100 * value:.3g}")
+        right.set(xlabel="Gain over ERM, paired (points)")
     figure.legend(*left.get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
     return figure

@@ -18,6 +18,7 @@ from ...options.data import DataOptions
 from ...options.declaring import takes
 from ...pages.figures import plot_rows
 from ...pages.result import Page, Result, Section
+from ...pages.tables import readable
 from ...runner.inputs import data_for
 
 # %% auto #0
@@ -29,10 +30,24 @@ def load_data(options: DataOptions) -> Data:
     "Read labelled images and pair each with a skewed version of it."
     return data_for(options)
 
+# %% ../../../nbs/api/commands/preview/command.ipynb #fade0a1f
+def _differ(data: Data) -> np.ndarray:
+    clean, skewed = data.train.clean, data.train.fully_skewed
+    return (clean.attributes != skewed.attributes) | (clean.rows != skewed.rows)
+
+
+def _about_shown(data: Data) -> str:
+    if not data.paired or not (differ := _differ(data)).any():
+        return "Training images of each class, as the network gets them."
+    return (
+        "Training images as the network gets them, each clean and fully skewed. Only pairs whose two versions differ "
+        f"are drawn, which are {differ.mean():.0%} of all."
+    )
+
 # %% ../../../nbs/api/commands/preview/command.ipynb #98a4659a
 def _plot_pairs(data: Data) -> Figure:
     clean, skewed = data.train.clean, data.train.fully_skewed
-    differ = (clean.attributes != skewed.attributes) | (clean.rows != skewed.rows)
+    differ = _differ(data)
     candidates = np.flatnonzero(differ) if differ.any() else np.arange(len(clean))
     shown = candidates[in_turns(clean.labels[candidates], 10)]
     streams = {"clean": clean, "fully skewed": skewed} if data.paired else {"images": clean}
@@ -55,8 +70,9 @@ class Preview(Result):
         head, *notes = repr(self._data).split("\n")
         counts = self.groups.pivot_table("images", ["label", "attribute"], ["split", "stage"], "sum", fill_value=0)
         counts = counts.set_axis([" ".join(name) for name in counts.columns], axis=1).reset_index()
-        table = Section("Images in each group", table=counts, detail=len(counts) > 24)
-        return Page(head, {"Notes": " ".join(notes)}, [], [Section("", figure=self.plot()), table])
+        table = Section("Images in each group", table=readable(counts), detail=len(counts) > 24)
+        lead = {"Shown": _about_shown(self._data), "Notes": " ".join(notes)}
+        return Page(head, lead, [], [Section("Training images", figure=self.plot()), table], manual="own-data")
 
     def _files(self) -> dict[str, Any]:
         return {"groups.csv": self.groups, "pairs.png": self.plot()}

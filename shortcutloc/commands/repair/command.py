@@ -5,6 +5,7 @@
 # %% ../../../nbs/api/commands/repair/command.ipynb #ffe414f9
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ from ...options.declaring import takes
 from ...options.training import seed_list
 from ...pages.result import Page, Result, Section, settings_section
 from ...pages.strips import plot_strips
+from ...pages.tables import readable
 from ...runner.running import mlflow_advice, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.contributions import percent
@@ -138,27 +140,35 @@ class Repair(Result):
     def _pictures(self) -> dict[str, Figure]:
         return {name: plot_strips(strips) for name, strips in kept_examples(self._run).items()}
 
+    def _others_shown(self) -> pd.DataFrame:
+        return readable(self.others.rename(columns=lambda name: re.sub("^change", "auc_change", name)))
+
+    def _groups_shown(self) -> pd.DataFrame:
+        return readable(self.groups, "original", "repaired", "dfr")
+
     def _page(self) -> Page:
         lead = _lead(self._record, self.cuts, self.effects) | others_lead(self.others)
         seeds = "All else on this page is of the seed with the lowest validation error."
         sections = [Section(*_PICTURES[name], figure=figure) for name, figure in self._pictures().items()]
         sections += [effect_section(self.effects)] if len(self.effects) else []
-        sections += [Section("Other findings", table=self.others.round(3).astype(object).fillna("–"))] * (
-            len(self.others) > 0
-        )
+        sections += [Section("Other findings", table=self._others_shown())] * (len(self.others) > 0)
         sections += [Section("", figure=self.plot()), score_section(self.scores)]
         sections += [_block_section(self._record, self.cuts)] if len(self.cuts) else []
-        sections += [Section("Accuracy by group", table=self.groups.round(3), detail=len(self.groups) > 12)]
-        sections += [Section("Seeds", seeds, self.seeds.round(3))] if len(self.seeds) > 1 else []
+        sections += [Section("Accuracy by group", table=self._groups_shown(), detail=len(self.groups) > 12)]
+        sections += [Section("Seeds", seeds, readable(self.seeds))] if len(self.seeds) > 1 else []
         sections += [
-            Section("How to read this", _READING, detail=True),
+            Section("Limits", _READING, detail=True),
             settings_section(self.settings, self._record.notes),
         ]
-        return Page(f"Repair of {title_of(self.settings)}", lead, self.warnings, sections)
+        return Page(f"Repair of {title_of(self.settings)}", lead, self.warnings, sections, manual="repairing")
 
     def _files(self) -> dict[str, Any]:
         tables = {f"{name}.csv": getattr(self, name) for name in ("cuts", "scores", "groups", "seeds")}
         tables |= {f"{name}.csv": table for name in ("effects", "others") if len(table := getattr(self, name))}
+        tables |= {"scores.tex": score_section(self.scores).table, "groups.tex": self._groups_shown()}
+        tables |= {"cuts.tex": _block_section(self._record, self.cuts).table} if len(self.cuts) else {}
+        tables |= {"effects.tex": effect_section(self.effects).table} if len(self.effects) else {}
+        tables |= {"others.tex": self._others_shown()} if len(self.others) else {}
         saved = saved_network(self._run, NetworkId()) if self._record.networks else None
         model = export_files(as_original(saved), saved.card) if saved else {}
         figures = {f"{name}.png": figure for name, figure in ({"repair": self.plot()} | self._pictures()).items()}
@@ -176,13 +186,10 @@ _PICTURES = {
     ),
 }
 _READING = (
-    "Reliance is how far the answers change with the cue, in points. The worst group is the class, with one value of "
-    "the cue, that has the lowest accuracy. A balanced error counts the classes equally, or where it says so, each "
-    "class with each attribute. Intervals cover the test sample, for these very networks. The expected error is the "
-    "probability of the wrong classes, at a common level of confidence. On images that the original has seen, its "
+    "Intervals cover the test sample, for these very networks. On images that the original has seen, its "
     "groups may include ones made by swaps. The head's bias may be set on the held-out images, which flatters their "
-    "error a little, and DFR refits the last layer there. Inferred groups are no proof of a shortcut: without one, "
-    "they are simply the hard images. A repair removes one cue, and another shortcut may remain."
+    "error a little, and DFR refits the last layer there. "
+    "A repair removes one cue, and another shortcut may remain."
 )
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #601c4eba

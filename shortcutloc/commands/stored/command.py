@@ -14,6 +14,10 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
+from ..audit.options import AuditOptions
+from ..audit.result import Audit
+from ..evaluate.command import Evaluation
+from ..evaluate.options import EvaluateOptions
 from ..intervene.command import interventions_of
 from ..intervene.run import InterventionRun
 from ..localize.command import localization_of
@@ -26,12 +30,15 @@ from .options import ExportOptions
 from ...common.checks import Registry
 from ...common.messages import say, some
 from ...common.outputs import CONFIG, WEIGHTS, check_output
-from ...options.declaring import takes
+from ...common.stopping import stoppable
+from ...options.declaring import Options, takes
 from ...options.training import StoreOptions
-from ...pages.result import Inputs, Result, paths_read
+from ...pages.inputs import Inputs, paths_read
+from ...pages.result import Result
 from ...runner.kinds import KINDS, Kind, check_run
+from ...runner.reported import Reported
 from ...store.exports import export_json, write_export
-from ...store.folders import Call, Done, Run, Store, last_call
+from ...store.folders import Call, Done, Run, Store, calls_of
 from ...store.mirror.lookup import locate, locate_network
 from ...store.mirror.status import needs_mending
 from ...store.mirror.tracker import Tracker
@@ -49,8 +56,13 @@ def all_kinds() -> Registry[type[Kind]]:
 def _about(run: Run) -> dict[str, Any]:
     record = run.record
     about = {"run_id": run.key, "started": time.strftime("%Y-%m-%d %H:%M", time.localtime(record.started))}
-    result = all_kinds()[record.kind].headline(run) if record.finished else "unfinished"
-    return about | {"command": record.kind, "result": result}
+    result = (record.headline or all_kinds()[record.kind].headline(run)) if record.finished else "unfinished"
+    return about | {
+        "command": record.kind,
+        "result": result,
+        "run_name": record.run_name,
+        "experiment": record.experiment,
+    }
 
 # %% ../../../nbs/api/commands/stored/command.ipynb #e9942ed4
 def _differing(settings: pd.DataFrame, commands: pd.Series) -> list[str]:
@@ -67,19 +79,30 @@ def runs(options: StoreOptions) -> pd.DataFrame:
     if needs_mending(store := Store.at(options.store)):
         Tracker(store).catch_up()
     found = sorted(store.runs(), key=lambda run: run.record.started)
-    table = pd.DataFrame(map(_about, found), columns=["run_id", "started", "command", "result"])
+    table = pd.DataFrame(
+        map(_about, found), columns=["run_id", "started", "command", "result", "run_name", "experiment"]
+    )
     if not found:
         return table
-    settings = pd.DataFrame([run.record.settings for run in found], dtype=object)
-    shown = settings[_differing(settings, table["command"])]
-    return pd.concat([table.drop(columns="result"), shown, table["result"]], axis=1)
+    records = [run.record for run in found]
+    settings = pd.DataFrame([dict.fromkeys(["model", "seed"]) | each.settings for each in records], dtype=object)
+    shown, prints = (
+        settings[_differing(settings, table["command"])],
+        pd.Series([each.data_fingerprint for each in records]),
+    )
+    alike = prints.groupby([settings.fillna("").astype(str)[name] for name in shown.drop(columns=["model", "seed"])])
+    shown = shown.assign(data_fingerprint=prints.str[:6]) if alike.nunique().max() > 1 else shown
+    return table.loc[:, table.ne("").any()].join(shown)
 
 # %% ../../../nbs/api/commands/stored/command.ipynb #74848543
 _RESULTS: dict[str, Callable[[Call], Result]] = {
     Paired.name: localization_of,
     MethodRun.name: mitigation_of,
     InterventionRun.name: interventions_of,
-    RepairRun.name: repair_of,
+}
+_REPORTED: dict[str, tuple[type[Reported], type[Options]]] = {
+    "audit": (Audit, AuditOptions),
+    "evaluate": (Evaluation, EvaluateOptions),
 }
 
 # %% ../../../nbs/api/commands/stored/command.ipynb #cbe0f474
@@ -90,21 +113,37 @@ def _with_its_setting(store: Store, run: Run) -> Call:
     ordered = sorted(members, key=lambda each: (records[each].seed, records[each].started))
     return Call(own.kind, [Done(each) for each in ordered] or [Done(run)])
 
+# %% ../../../nbs/api/commands/stored/command.ipynb #b24d54b4
+def _latest_call(store: Store, run: Run) -> Call:
+    *earlier, call = calls_of(store, run) or [_with_its_setting(store, run)]
+    if earlier:
+        seeds = some(sorted({each.record.seed for each in call.runs}))
+        say(f"{len(earlier) + 1} calls returned this run. The latest has {len(call.runs)} runs, of the seeds {seeds}.")
+    for each in call.runs:
+        check_run(each)
+    return call
+
 # %% ../../../nbs/api/commands/stored/command.ipynb #51e1e170
+@stoppable()
 def load_result(
     run_id: str,  # From `runs`, from the `run_id` column of a result, or from the MLflow UI
     store: str | Path | None = None,  # A folder or an MLflow URI
+    model: Any = None,  # For the `model` of a repair: your own module, or the function that makes it
 ) -> Any:
-    "The result of the latest `localize`, `mitigate`, `intervene` or `repair` that returned this run. It needs no data."
-    source = Store.at(store)
-    run, _ = locate(source, run_id)
-    call = last_call(source, run) or _with_its_setting(source, run)
-    for each in call.runs:
-        check_run(each)
-    read = paths_read(all_kinds()[call.kind].takes, run.record.options)
-    return replace(_RESULTS[call.kind](call), _inputs=Inputs(read))
+    "The result of the latest command that returned this run. It needs no data."
+    run, _ = locate(source := Store.at(store), run_id)
+    result: Result
+    if (record := run.record).kind in _REPORTED:
+        made, options = _REPORTED[record.kind]
+        result = made._stored(run)
+    else:
+        call = _latest_call(source, run)
+        options = all_kinds()[call.kind].takes
+        result = repair_of(call, model) if call.kind == RepairRun.name else _RESULTS[call.kind](call)
+    return replace(result, _inputs=Inputs(paths_read(options, record.options)))
 
 # %% ../../../nbs/api/commands/stored/command.ipynb #fd5d9b18
+@stoppable()
 def load_network(
     run_id: str,  # From a result's `run_id` column or the MLflow UI; or a model's id, or `models:/name/1`
     store: str | Path | None = None,  # A folder or an MLflow URI

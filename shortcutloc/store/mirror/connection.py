@@ -18,16 +18,17 @@ from filelock import FileLock
 
 from ...common.files import atomic
 from ...common.messages import InputError, without_password
-from ..folders import Store
+from ..folders import Store, uri_path
 
 # %% auto #0
-__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'OURS', 'WITH_DELETED', 'our_experiments', 'files_place', 'experiment_id',
-           'open_client', 'connect', 'MirrorFailed', 'using_mlflow']
+__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'OURS', 'DESCRIPTION', 'WITH_DELETED', 'our_experiments', 'files_place',
+           'experiment_id', 'open_client', 'connect', 'MirrorFailed', 'using_mlflow']
 
 # %% ../../../nbs/api/store/mirror/connection.ipynb #2f247957
 EXPERIMENT = "shortcutloc"
 KEY, KIND, NETWORK = "shortcutloc.key", "shortcutloc.kind", "shortcutloc.network"  # our tags
 OURS = "shortcutloc.experiment"  # an experiment's tag
+DESCRIPTION = "mlflow.note.content"  # the tag that the UI shows as one
 WITH_DELETED = 3  # MLflow's ViewType.ALL
 _QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -45,6 +46,9 @@ def _relocate(file: Path, old: str, new: str) -> None:
         for table, column in columns:
             moved = f"UPDATE {table} SET {column} = ? || substr({column}, ?) WHERE substr({column}, 1, ?) = ?"
             database.execute(moved, (new, len(old) + 1, len(old), old))
+        before = Store(file.parent, uri_path(old).parent / file.name).uri  # as the code on a model's page names it
+        moved = "UPDATE logged_model_tags SET tag_value = replace(tag_value, ?, ?) WHERE tag_key = ?"
+        database.execute(moved, (repr(before), repr(Store(file.parent, file).uri), DESCRIPTION))
 
 # %% ../../../nbs/api/store/mirror/connection.ipynb #2754fb54
 def our_experiments(client: Any) -> list[Any]:

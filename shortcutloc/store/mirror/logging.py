@@ -15,9 +15,9 @@ from typing import Any
 from ...common.files import link
 from ...common.network_id import NetworkId
 from ..folders import Record, Run, Store, read_stored_table
-from ..migrations import FORMAT, MIRROR_FORMAT, NAME, upgraded_mlflow_run
-from .connection import KEY, KIND, NETWORK, experiment_id
-from .models import local_place, log_model
+from ..migrations import FORMAT, MIRROR_FORMAT, NAME, is_outdated, upgraded_mlflow_run
+from .connection import DESCRIPTION, KEY, KIND, NETWORK, experiment_id
+from .models import add_loading_code, local_place, log_model
 from .names import child_name, parent_name, setting_mark
 from .status import MlflowRun, files_in, is_behind
 from ..networks import saved_network, weights_path
@@ -117,7 +117,7 @@ def _log_files(mirror: Mirror, folder: Path, found: Any) -> None:
 def _log_scores(mirror: Mirror, found: Any, scores: Mapping[str, float], model: str | None = None) -> None:
     from mlflow.entities import Metric
 
-    new, now = scores.keys() - found.data.metrics.keys(), int(time.time() * 1000)
+    new, now = sorted(scores.keys() - found.data.metrics.keys()), int(time.time() * 1000)
     mirror.client.log_batch(found.info.run_id, [Metric(name, scores[name], now, 0, model_id=model) for name in new])
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #320f8e2d
@@ -149,16 +149,21 @@ def _rename(mirror: Mirror, network: NetworkId) -> None:
 # %% ../../../nbs/api/store/mirror/logging.ipynb #135d51b4
 def _describe(mirror: Mirror, parent: Any) -> None:
     text = mirror.record.verdict or mirror.record.title
-    if "mlflow.note.content" not in parent.data.tags:
-        mirror.client.set_tag(parent.info.run_id, "mlflow.note.content", re.sub(r"[][\\<>`*_~]", r"\\\g<0>", text))
+    if DESCRIPTION not in parent.data.tags:
+        mirror.client.set_tag(parent.info.run_id, DESCRIPTION, re.sub(r"[][\\<>`*_~]", r"\\\g<0>", text))
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #48174a90
 def log_run(mirror: Mirror) -> dict[str, str]:
     "Add what MLflow lacks of a finished run, and return each network's run id by its name."
     run, title = mirror.run, mirror.record.title
     for network in [each for each in mirror.runs if each == _PARENT or each in mirror.record.networks]:
-        kept = weights_path(run, network).exists()
-        mirror.runs[network] = upgraded_mlflow_run(mirror.client, mirror.runs[network], network, title, kept)
+        found, kept = mirror.runs[network], weights_path(run, network).exists()
+        if kept and is_outdated(found.data.tags):
+            for model in mirror.client.search_logged_models(
+                [mirror.experiment], f"source_run_id = '{found.info.run_id}'"
+            ):
+                add_loading_code(mirror.store, mirror.client, model, saved_network(run, network))
+        mirror.runs[network] = upgraded_mlflow_run(mirror.client, found, network, title, kept)
         _rename(mirror, network)
     parent = mirror.get()
     for network in mirror.record.networks:

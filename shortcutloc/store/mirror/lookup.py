@@ -79,8 +79,10 @@ def locate(store: Store, run_id: str) -> tuple[Run, NetworkId]:
             run, network = store.run(tags[KEY]), NetworkId.parse(tags[NETWORK]) if NETWORK in tags else NetworkId()
             if store.server and not run.finished:
                 run = _download(store, key, run.key, network)
+    if not run.started:
+        raise InputError(f"The run {run_id} is not in {store.folder}. Name its store with {flag('store')}.")
     if not run.finished:
-        raise InputError(f"The run {run_id} has not finished, or is not in this store. Name it with {flag('store')}.")
+        raise InputError(f"The run {run_id} has not finished. Its command goes on with it: {run.record.command}")
     return run, network
 
 # %% ../../../nbs/api/store/mirror/lookup.ipynb #6b13f1c7
@@ -88,7 +90,8 @@ def locate_network(store: Store, run_id: str) -> SavedNetwork:
     "The files of the one network that an id names."
     run, network = locate(store, run_id)
     if not (known := run.record.networks):
-        raise InputError(f"{run_id} is a repair that found nothing to help, so it has no model to export or load.")
+        what = "a repair that found nothing to help" if run.record.kind == "repair" else f"a run of {run.record.kind}"
+        raise InputError(f"{run_id} is {what}, so it has no model to export or load.")
     if network not in known:
         children = some((f"{run.key}/{each}" for each in known), 3)
         raise InputError(f"{run_id} is a run of several networks. Give the id of a child, such as {children}.")

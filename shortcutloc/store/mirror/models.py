@@ -16,11 +16,13 @@ import numpy as np
 
 from ...common.files import link
 from ...common.hashing import versions
+from ...common.messages import without_password
 from ..folders import Store, uri_path
-from ..networks import SavedNetwork, model_files, model_json
+from .connection import DESCRIPTION
+from ..networks import SavedNetwork, has_graph, model_files, model_json
 
 # %% auto #0
-__all__ = ['local_place', 'log_model']
+__all__ = ['local_place', 'loading_code', 'add_loading_code', 'log_model']
 
 # %% ../../../nbs/api/store/mirror/models.ipynb #239a3b39
 def _describe_model(folder: Path, saved: SavedNetwork, **ids: str) -> None:
@@ -68,6 +70,24 @@ def _fill(store: Store, client: Any, model: Any, saved: SavedNetwork) -> None:
         else:
             client.log_model_artifacts(model.model_id, name)
 
+# %% ../../../nbs/api/store/mirror/models.ipynb #71b51cee
+def loading_code(store: Store, model_id: str, saved: SavedNetwork) -> str:
+    "Lines of Python that give the model as `model`."
+    needed = {"model": "net.py:make"} if saved.card.own_model and not has_graph(saved) else {}
+    needed |= {"transform": "file.py:name"} if saved.card.transform else {}
+    config = f", model_config={needed}" * bool(needed)
+    lines = ["import mlflow", "", f"mlflow.set_tracking_uri({without_password(store.uri)!r})"]
+    lines += ["# Give your own code again, in model_config."] * bool(needed)
+    lines += [f"model = mlflow.pyfunc.load_model({f'models:/{model_id}'!r}{config})"]
+    return "\n".join([*lines, "# model.predict(images) takes an array (N, height, width, 3) of plain images."])
+
+# %% ../../../nbs/api/store/mirror/models.ipynb #0aea8fd9
+def add_loading_code(store: Store, client: Any, model: Any, saved: SavedNetwork) -> None:
+    "Put the code on a logged model's page."
+    if DESCRIPTION not in model.tags:
+        code = loading_code(store, model.model_id, saved)
+        client.set_logged_model_tags(model.model_id, {DESCRIPTION: f"```python\n{code}\n```"})
+
 # %% ../../../nbs/api/store/mirror/models.ipynb #7b229e47
 def log_model(store: Store, client: Any, run: Any, saved: SavedNetwork, name: str, new: bool) -> str:
     "Give an MLflow run its model, or complete the one that it has, and return the model's id."
@@ -80,5 +100,6 @@ def log_model(store: Store, client: Any, run: Any, saved: SavedNetwork, name: st
     if not (known and client.get_run(run_id).outputs.model_outputs):
         client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
     _fill(store, client, model, saved)
+    add_loading_code(store, client, model, saved)
     client.finalize_logged_model(model.model_id, "READY")
     return model.model_id

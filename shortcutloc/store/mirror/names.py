@@ -30,7 +30,13 @@ def _differences(record: Record, first: Mapping[str, str]) -> list[str]:
 # %% ../../../nbs/api/store/mirror/names.ipynb #65452d92
 def parent_name(record: Record, first: Mapping[str, str]) -> str:
     "The name of a run. `first` holds the parameters of the run that it is compared with."
-    front = [f"s{record.seed}", setting_mark(record), record.run_name, record.label, *_differences(record, first)]
+    front = [
+        f"s{record.seed}" if "seed" in record.settings else "",
+        setting_mark(record),
+        record.run_name,
+        record.label,
+        *_differences(record, first),
+    ]
     about = " on ".join(str(record.settings[name]) for name in ("model", "data") if name in record.settings)
     return " · ".join(filter(None, [" ".join(filter(None, front))[:180], about[:60]]))
 

@@ -103,7 +103,7 @@ class PlainTraining:
     def __init__(
         self, blocks: nn.Sequential, sets: Sequence[Shared], optimizer: MakeOptimizer, precision: str = "float32"
     ) -> None:
-        self.network = copy.deepcopy(blocks).train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = copy.deepcopy(blocks).train().to(memory_format=torch.channels_last)
         self.optimizer, self.precision = optimizer(list(self.network.parameters())), precision
 
     def step(self, clean: Tensor, skewed: Tensor, labels: Tensor) -> None:
