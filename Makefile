@@ -3,9 +3,9 @@ BIN := .venv/bin
 READY := .venv/.installed
 PORT ?= 8000
 MINUTES ?= 0
-LEFT_OUT ?= slow or thorough
+MARKS ?= not thorough
 
-.PHONY: demo test lint test-notebooks test-slow gpu export docs serve lab
+.PHONY: demo test lint test-notebooks test-thorough gpu export docs serve lab
 
 demo: $(READY)
 	$(BIN)/shortcutloc localize
@@ -16,7 +16,7 @@ test: $(READY)
 		&& diff -r -x __pycache__ "$$before/shortcutloc" shortcutloc; status=$$?; rm -rf "$$before"; \
 		[ $$status = 0 ] || { echo "The package was behind the notebooks. It is exported now: commit it."; exit 1; }
 	@$(MAKE) --no-print-directory -j 2 lint test-notebooks
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "not ($(LEFT_OUT))"
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)"
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -27,24 +27,25 @@ lint: $(READY)
 test-notebooks: $(READY)
 	SHORTCUTLOC_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
 
-test-slow: $(READY)
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m "$(LEFT_OUT)"
+test-thorough: $(READY)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal -m thorough
 
 # MINUTES=9 stops after that long, and the same command goes on.
 gpu: $(READY)
 	$(BIN)/python studies/gpu.py --minutes $(MINUTES)
 	$(BIN)/nbdev-test nbs/guides --file-re '(results|speed).ipynb' --save
+	$(BIN)/nbdev-clean --fname nbs/guides
 
 export: $(READY)
 	$(BIN)/ruff format
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-# The Reference is drawn anew from the declarations. Without Quarto on the PATH, nbdev would try to download and install it.
+# The Reference and the glossary are drawn anew from the declarations. Without Quarto on the PATH, nbdev would try to download and install it.
 docs: $(READY)
 	@command -v quarto >/dev/null || { echo "Install Quarto first: https://quarto.org/docs/get-started/"; exit 1; }
-	$(BIN)/nbdev-test nbs/guides/reference.ipynb --save
-	$(BIN)/nbdev-clean --fname nbs/guides/reference.ipynb
+	$(BIN)/nbdev-test nbs/guides --file-re '(reference|glossary).ipynb' --save
+	$(BIN)/nbdev-clean --fname nbs/guides
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-readme
 	PATH="$(CURDIR)/$(BIN):$$PATH" nbdev-docs --n-workers 1
 

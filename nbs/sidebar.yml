@@ -17,6 +17,7 @@ website:
       - section: Look-up
         contents:
           - guides/reference.ipynb
+          - guides/glossary.ipynb
           - guides/formats.ipynb
           - guides/departures.ipynb
           - guides/results.ipynb

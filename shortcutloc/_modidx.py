@@ -441,6 +441,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'shortcutloc/commands/evaluate/verdict.py'),
                                                        'shortcutloc.commands.evaluate.verdict.evaluation_verdict': ( 'api/commands/evaluate/verdict.html#evaluation_verdict',
                                                                                                                      'shortcutloc/commands/evaluate/verdict.py'),
+                                                       'shortcutloc.commands.evaluate.verdict.group_names': ( 'api/commands/evaluate/verdict.html#group_names',
+                                                                                                              'shortcutloc/commands/evaluate/verdict.py'),
                                                        'shortcutloc.commands.evaluate.verdict.scored_images': ( 'api/commands/evaluate/verdict.html#scored_images',
                                                                                                                 'shortcutloc/commands/evaluate/verdict.py')},
             'shortcutloc.commands.intervene.command': { 'shortcutloc.commands.intervene.command.Interventions': ( 'api/commands/intervene/command.html#interventions',

@@ -1,4 +1,4 @@
-"""The measurements of `audit`, `--skew found` and `transplant` on the results page.
+"""The measurements of `audit` and `--skew found` on the results page.
 
     python studies/finding.py FOLDER PART [PART ...]
 
@@ -207,46 +207,5 @@ def cost(folder):
     return rows
 
 
-def painted(folder):
-    watermark = {"skew": "watermark", "digits": "built-in", "limit": 6000, "test_limit": 2000}
-    return {"coloured MNIST": sl.load_data("colored-mnist"), "CIFAR-10": sl.load_data(folder / "cifar10", **watermark)}
-
-
-def twins(folder):
-    "`localize` on the painted pairs, and on pairs that are found from the skewed images alone."
-    rows = []
-    for name, data in painted(folder).items():
-        alone = {
-            split: (pairs.skewed.pixels(), pairs.skewed.labels)
-            for split, pairs in (("train", data.train), ("test", data.test))
-        }
-        for each in (data, sl.load_data(alone, skew="found")):
-            result = sl.localize(each, "small-cnn", epochs=4, track=False, keep_weights=False)
-            errors = result.errors.query("shared == 'all'").groupby("anchor")["clean_error"].mean() * 100
-            shares = result.summary.query("view == 'prefix'")
-            blocks = {measure: shares[measure] @ shares["block"] for measure in ("encoding", "forgetting")}
-            rows.append(
-                {
-                    "data": name,
-                    "skew": each.settings["skew"],
-                    **errors,
-                    "gap": errors["skewed"] - errors["clean"],
-                    **blocks,
-                }
-            )
-    return rows
-
-
-def transplant(folder):
-    "The share of the gap that `transplant` closes, on the painted clean test set."
-    rows = []
-    for name, data in painted(folder).items():
-        runs = sl.mitigate(data, "small-cnn", methods="transplant", epochs=4, track=False, keep_weights=False).runs
-        errors = 100 * (1 - runs.pivot(index="seed", columns="method", values="clean_accuracy"))
-        closed = (errors["erm"] - errors["transplant"]) / (errors["erm"] - errors["no shortcut"])
-        rows.append(errors.assign(closed=100 * closed, data=name).reset_index())
-    return pd.concat(rows)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, cues, held_out, shuffled, hospitals, cost, twins, transplant)
+    run_parts(__doc__, cues, held_out, shuffled, hospitals, cost)

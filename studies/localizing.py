@@ -2,11 +2,11 @@
 
     python studies/localizing.py FOLDER PART [PART ...]
 
-FOLDER holds `pneumoniamnist-subset.npz` (the MedMNIST layout), which only the part `cleaning` needs.
+They use the built-in digits, so FOLDER may be any.
 """
 
 import pandas as pd
-from measuring import XRAYS, run_parts
+from measuring import run_parts
 
 import shortcutloc as sl
 
@@ -14,11 +14,10 @@ SHARES = ["seed", "view", "block", "encoding", "forgetting"]
 
 
 def demo(folder):
-    "The demo, evaluated twelve times on its way."
-    result = sl.localize(timeline=12, track=False)
+    result = sl.localize(track=False)
     anchors = result.errors.query("shared == 'all'").pivot(index="seed", columns="anchor", values="clean_error")
     shares = {"summary": result.summary, "shares": result.contributions[SHARES]}
-    return shares | {"anchors": anchors.reset_index(), "timeline": result.timeline}
+    return shares | {"anchors": anchors.reset_index()}
 
 
 def bf16(folder):
@@ -29,7 +28,7 @@ def bf16(folder):
 def shapley(folder):
     "The demo with every set of blocks."
     result = sl.localize(sets="all", track=False, keep_weights=False)
-    return {"summary": result.summary, "shares": result.contributions[SHARES], "interactions": result.interactions}
+    return {"summary": result.summary, "shares": result.contributions[SHARES]}
 
 
 def batchnorm(folder):
@@ -41,15 +40,5 @@ def batchnorm(folder):
     return pd.concat(errors)[["statistics", "seed", "anchor", "shared", "clean_error", "diverged"]]
 
 
-def cleaning(folder):
-    "A marker on X-rays, before and after SilverLining."
-    result = sl.localize_cleaned(folder / XRAYS, size=32, skew="marker", frequency=0.95, epochs=5, track=False)
-    print(result)
-    tables = {"anchors": result.anchors.reset_index()}
-    for when, each in (("before", result.before), ("after", result)):
-        tables |= {f"{when}-summary": each.summary, f"{when}-shares": each.contributions[SHARES]}
-    return tables
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, demo, bf16, shapley, batchnorm, cleaning)
+    run_parts(__doc__, demo, bf16, shapley, batchnorm)

@@ -34,11 +34,6 @@ def animals(folder):
     return by_cue("cifar10", CUES, root=folder / "cifar10", classes="cat,dog", limit=4000, size=32, augment="none")
 
 
-def methods(folder):
-    "Every method, where a tenth of the images keep a random marker."
-    return ranking(folder / XRAYS, size=32, skew="marker", frequency=0.9, methods="all")
-
-
 def suite(folder):
     "The regression suite, with the score of the uncleaned images beside it."
     rows = []
@@ -52,4 +47,4 @@ def suite(folder):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, xrays, animals, methods, suite)
+    run_parts(__doc__, xrays, animals, suite)

@@ -12,7 +12,8 @@ from helpers import ROOT
 import shortcutloc as sl
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")]
-COMMANDS = ["preview", "evaluate", "audit", "localize", "localize_cleaned", "intervene", "mitigate", "repair", "clean", "report", "bench"]
+COMMANDS = ["preview", "evaluate", "audit", "localize", "localize_cleaned", "intervene", "mitigate", "repair", "clean"]
+COMMANDS += ["report", "bench"]
 
 
 @pytest.fixture(scope="module")

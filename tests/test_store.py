@@ -257,7 +257,7 @@ def test_an_audit_and_an_evaluation_are_logged_once_with_their_reports_and_come_
         assert "This report is in MLflow" in repr(result)
         assert "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]
         again = sl.load_result(run.info.run_id, store)
-        assert repr(result).startswith(repr(again)) and again.run_id == result.run_id
+        assert again._page().lead == result._page().lead and again.run_id == result.run_id
         assert [path.name for path in again.save("again")] and again._files().keys() == result._files().keys()
     pd.testing.assert_frame_equal(again.predictions, results[1].predictions)
     pd.testing.assert_frame_equal(

@@ -58,7 +58,7 @@ _BODY = """{% macro marked(text) %}{% for part in spans(text) -%}
 {% if section.table is not none %}<div class="wide"><table>
 <tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in section.table.astype("object").values %}<tr>{% for cell in row -%}
-<td{% if cell|string|length < 20 %} nowrap{% endif %}>{{ cell }}</td>{% endfor %}</tr>
+<td{% if cell|string|length < (34 if "[" in cell|string else 20) %} nowrap{% endif %}>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endif %}
 {% if section.figure %}<img alt="{{ section.alt }}" width="{{ (scale * section.figure.get_figwidth())|int }}"
 src="data:image/png;base64,{{ encode(section.figure) }}">{% endif %}
@@ -88,7 +88,7 @@ class Section:
     @property
     def alt(self) -> str:
         "The figure in words."
-        return ": ".join(filter(None, [self.title, described(self.figure)])) if self.figure else ""
+        return ": ".join(filter(None, [self.title or self.text, described(self.figure)])) if self.figure else ""
 
     @property
     def words(self) -> list[str]:

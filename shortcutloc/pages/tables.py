@@ -39,7 +39,7 @@ def _cells(table: pd.DataFrame, name: str, is_rate: bool) -> pd.Series:
             f"{name}_{end}": bounds[f"{name}_total_{end}"].fillna(bounds[f"{name}_{end}"]) for end in ("low", "high")
         }
         return with_interval(table.assign(**ends), name)
-    style: Any = {"f": "{:.3g}".format, "b": {True: "yes", False: "no"}.get}.get(values.dtype.kind, str)
+    style: Any = {"f": "{:.3f}".format, "b": {True: "yes", False: "no"}.get}.get(values.dtype.kind, str)
     return values.astype(object).map(style, na_action="ignore").fillna("–")
 
 
@@ -71,12 +71,13 @@ def _escaped(cell: Any) -> str:
     return "{}" + text if text.startswith(("[", "*")) else text  # these would belong to the line break before them
 
 # %% ../../nbs/api/pages/tables.ipynb #11101adc
-_PAGE, _COLUMN = 90, 22  # in characters
+_PAGE = 90  # characters
 
 
 def _lines(cell: str, width: int) -> list[str]:
-    parts = re.split(r"(?<=[\d%)]) (?=\[)", cell.replace(", one seed]", "] one seed"))
-    return [line for part in parts for line in textwrap.wrap(part, width, break_long_words=False)] or [""]
+    if found := re.fullmatch(r"(-?\d.*) (\[.* to [^,]*)(, one seed)?\]", cell):
+        return [found[1], f"{found[2]}]".replace(" to ", ", "), *["one seed"] * bool(found[3])]
+    return textwrap.wrap(cell, width, break_long_words=False) or [""]
 
 
 def _stacked(lines: list[str], side: str) -> str:
@@ -90,9 +91,10 @@ def latex(table: pd.DataFrame) -> str:
     sides = ["r" if all(re.match(r"-?\d|–?$", cell) for cell in each[1:]) else "l" for each in columns]
     wide, written = sum(max(map(len, each)) + 2 for each in columns) > _PAGE, []
     for (name, *cells), side in zip(columns, sides):
-        rows = [_lines(cell, _COLUMN) if wide else [cell] for cell in cells]
+        rows = [_lines(cell, max(16, 3 * _PAGE // 2 // len(columns))) if wide else [cell] for cell in cells]
         heading = _lines(name, max([8, *(len(line) for row in rows for line in row)])) if wide else [name]
         written.append([_stacked(lines, side) for lines in [heading, *rows]])
     head, *body = [" & ".join(row) + r" \\" for row in zip(*written)] or [r"\\"]
+    body = [rf"{row} \addlinespace[2pt]" if wide else row for row in body[:-1]] + body[-1:]
     opening = r"\begin{tabular}{" + ("".join(sides) or "l") + "}"
     return "\n".join([opening, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])

@@ -15,10 +15,12 @@ from matplotlib.figure import Figure
 
 from ..commands.localize.estimates import drift_cautions
 from ..commands.localize.run import Paired
+from ..commands.mitigate.ranking import MAIN_COLUMNS
 from ..commands.mitigate.run import MethodRun
 from ..common.messages import InputError, flag
 from ..options.declaring import takes
 from ..pages.result import Page, Result, Section
+from ..pages.tables import readable
 from ..runner.kinds import KINDS, check_run
 from ..stats.contributions import MEASURES
 from ..store.folders import Run, Store
@@ -59,7 +61,12 @@ class Report(Result):
     def _files(self) -> dict[str, Any]:
         files: dict[str, Any] = {f"{name}.pdf": each for name, _, _, each in self._parts if isinstance(each, Figure)}
         files |= {f"{name}.csv": table for name, table in self.tables.items()}
-        return files | {"errors.csv": self.errors, "contributions.csv": self.contributions}
+        for name, table in self.tables.items():
+            files |= {f"{name}.tex": table.filter(regex=f"{MAIN_COLUMNS}|Worst")} if name.startswith("methods") else {}
+        for name, tidy in {"errors": self.errors, "contributions": self.contributions}.items():
+            printed = ["label", "seed", "view", "block", "anchor", "shared", "clean_error", "skewed_error", *MEASURES]
+            files |= {f"{name}.csv": tidy, f"{name}.tex": readable(tidy.filter(printed))}
+        return files
 
 # %% ../../nbs/api/studies/report.ipynb #9f9009df
 def _runs_of(job: StudyJob, worker: Worker) -> list[Run]:
@@ -77,11 +84,11 @@ def _answer(found: StudyTables) -> dict[str, str]:
     means = found.summary[found.summary["view"] == "prefix"].dropna(subset=list(MEASURES))
     if means.empty:
         return {"Answer": "No setting has shares by block in the prefix view. The tables give the errors and scores."}
-    count, sentences = means["setting"].nunique(), []
+    sentences, several = [], means["setting"].nunique() > 1
     for measure in MEASURES:
         tops = means.sort_values(measure).groupby("setting")["block"].last().value_counts()
-        often = f", in {tops.iloc[0]} of {count} settings" * (count > 1)
-        sentences.append(f"Block {tops.index[0]} has the largest mean share of {measure}{often}.")
+        blocks = (f"block {block}" + f" ({count} of {tops.sum()} settings)" * several for block, count in tops.items())
+        sentences.append(f"The largest mean share of {measure} is that of {' or '.join(blocks)}.")
     return {
         "Answer": f"{' '.join(sentences)} That is by the prefix view, and the intervals say how sure each share is."
     }

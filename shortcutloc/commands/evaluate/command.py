@@ -24,6 +24,7 @@ from shortcutloc.commands.evaluate.verdict import (
     about_model,
     evaluation_lead,
     evaluation_verdict,
+    group_names,
     scored_images,
 )
 from ...common.messages import InputError, flag, some
@@ -128,7 +129,7 @@ def _sections(
     data: Data, network: nn.Module, untouched: np.ndarray, tables: Mapping[str, pd.DataFrame]
 ) -> dict[str, Section]:
     groups, values = tables["groups.csv"], tables["attributes.csv"]
-    names = groups["label"] + (" with " + groups["attribute"]).where(groups["attribute"] != "none", "")
+    names = group_names(data, groups)
     sections = {"scores.png": Section("Accuracy by group", figure=plot_scores(names, groups, "accuracy"))}
     if failures := plot_failures(network, data.whole_test, untouched, data.classes):
         among = f"The most confident mistakes among {scored_images(data)}."
@@ -164,7 +165,7 @@ def _one_label(name: str, data: Data, network: nn.Sequential, about: dict[str, s
     warned = ["The model predicts one class only on a test set."] if found["one_class"] else []
     if data.paired and data.confounded:
         warned.append("Class and attribute are wholly confounded in this data. The verdict is on the skew's cue alone.")
-    lead = evaluation_lead(name, data, untouched, evaluation_verdict(data, outputs), about_groups(groups, found))
+    lead = evaluation_lead(name, data, untouched, evaluation_verdict(data, outputs), about_groups(data, groups, found))
     return _evaluation(data, lead | about, warned, _sections(data, network, untouched, tables), tables)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #4e4e9886

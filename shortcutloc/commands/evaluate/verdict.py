@@ -33,7 +33,7 @@ from ...stats.reliance import reliance_verdict
 from ...stats.scores import mean_rate
 
 # %% auto #0
-__all__ = ['evaluation_verdict', 'about_groups', 'about_model', 'evaluation_lead', 'scored_images']
+__all__ = ['evaluation_verdict', 'group_names', 'about_groups', 'about_model', 'evaluation_lead', 'scored_images']
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #33eac276
 def _cluster_noun(data: Data) -> str:
@@ -61,9 +61,15 @@ def evaluation_verdict(data: Data, outputs: Mapping[str, np.ndarray]) -> str:
     return f"{images.capitalize()} cannot show whether the model relies on {cue}: {why}."
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #542b6706
-def about_groups(groups: pd.DataFrame, found: Mapping[str, float]) -> str:
+def group_names(data: Data, groups: pd.DataFrame) -> pd.Series:
+    "A painted cue goes by the class that it stands for."
+    joined = " with " if data.settings.skew.by_attribute else " with the cue of "
+    return groups["label"] + (joined + groups["attribute"]).where(groups["attribute"] != "none", "")
+
+
+def about_groups(data: Data, groups: pd.DataFrame, found: Mapping[str, float]) -> str:
     worst = groups.loc[groups["accuracy"].idxmin()]
-    name = worst["label"] + ("" if (groups["attribute"] == "none").all() else f" with {worst['attribute']}")
+    name = group_names(data, groups)[worst.name]
     bounds = span(worst["accuracy_low"], worst["accuracy_high"])
     weighted = found["train_weighted_accuracy"]
     return (

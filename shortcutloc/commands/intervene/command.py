@@ -78,7 +78,7 @@ class Interventions(Result):
     def _page(self) -> Page:
         wide = mitigation_cells(self.mitigation).pivot(index="block", columns="intervention", values="cell")
         title = "Share of the gap removed [95% interval]"
-        sections = [Section(title, table=wide.fillna("–").reset_index()), Section("", figure=self.plot())]
+        sections = [Section(title, table=wide.fillna("–").reset_index(names="Block")), Section("", figure=self.plot())]
         lost = int(self.runs["clean_error"].isna().sum())
         warned = [f"The loss of {lost} networks became NaN, and they are left out."] if lost else []
         sections.append(settings_section(self.settings, self._notes))

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from .options import MitigateOptions
 from shortcutloc.commands.mitigate.ranking import (
     CEILING,
+    MAIN_COLUMNS,
     method_table,
     plot_methods,
     rank_methods,
@@ -55,9 +56,6 @@ def _cost_table(ranked: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**{"Peak memory (GB)": ranked["peak_gb"].round(2)})
 
 # %% ../../../nbs/api/commands/mitigate/command.ipynb #0a6f6191
-_MAIN = "Method|Score|Gain over|Validation"  # the columns of the first table
-
-
 @dataclass(frozen=True, repr=False)
 class Mitigation(Result):
     "The result of `mitigate`."
@@ -78,7 +76,7 @@ class Mitigation(Result):
 
     def _page(self) -> Page:
         table = method_table(self.ranking, by := self.settings.score)
-        main = table.filter(regex=f"{_MAIN}|Note")
+        main = table.filter(regex=f"{MAIN_COLUMNS}|Note")
         sections = [Section("Scores", table=main), Section("", figure=self.plot())]
         sections += [Section("By test set and by group", table=table.drop(columns=main.columns[1:]))]
         sections += [Section("", figure=figure) for figure in self._figures.values()]
@@ -93,7 +91,7 @@ class Mitigation(Result):
     def _files(self) -> dict[str, Any]:
         files: dict[str, Any] = {"runs.csv": self.runs, "ranking.csv": self.ranking, "mitigation.png": self.plot()}
         files |= {
-            "ranking.tex": method_table(self.ranking, self.settings.score).filter(regex=f"{_MAIN}|Worst")
+            "ranking.tex": method_table(self.ranking, self.settings.score).filter(regex=f"{MAIN_COLUMNS}|Worst")
         } | self._figures
         files |= {"runs.tex": readable(self.runs[["method", "seed", self.settings.score]])}
         return files | ({"tuning.csv": self.tuning} if len(self.tuning) else {})

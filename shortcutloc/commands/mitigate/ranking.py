@@ -22,7 +22,7 @@ from ...stats.estimates import from_replicates
 from ...stats.scores import is_area, with_interval
 
 # %% auto #0
-__all__ = ['CEILING', 'LEAST_GAP', 'score_title', 'tuning_table', 'rank_methods', 'method_table', 'plot_methods']
+__all__ = ['CEILING', 'LEAST_GAP', 'MAIN_COLUMNS', 'score_title', 'tuning_table', 'rank_methods', 'method_table', 'plot_methods']
 
 # %% ../../../nbs/api/commands/mitigate/ranking.ipynb #999dde67
 CEILING = "no shortcut"
@@ -109,6 +109,9 @@ def rank_methods(runs: pd.DataFrame, by: str, replicates: Replicates) -> pd.Data
     return table.sort_values("score", ascending=False, kind="stable").reset_index()
 
 # %% ../../../nbs/api/commands/mitigate/ranking.ipynb #48d658ec
+MAIN_COLUMNS = "Method|Score|Gain over|Validation"  # a pattern for those that come first
+
+
 def method_table(ranked: pd.DataFrame, by: str) -> pd.DataFrame:
     "The scores, as shown."
     shown = {"Method": ranked["method"], "Score": with_interval(ranked, "score", by)}

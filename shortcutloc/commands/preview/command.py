@@ -71,8 +71,14 @@ class Preview(Result):
         counts = self.groups.pivot_table("images", ["label", "attribute"], ["split", "stage"], "sum", fill_value=0)
         counts = counts.set_axis([" ".join(name) for name in counts.columns], axis=1).reset_index()
         table = Section("Images in each group", table=readable(counts), detail=len(counts) > 24)
-        lead = {"Shown": _about_shown(self._data), "Notes": " ".join(notes)}
-        return Page(head, lead, [], [Section("Training images", figure=self.plot()), table], manual="own-data")
+        lead = {"Data": head, "Shown": _about_shown(self._data), "Notes": " ".join(notes)}
+        return Page(
+            f"Preview of {self._data.settings.data}",
+            lead,
+            [],
+            [Section("Training images", figure=self.plot()), table],
+            manual="own-data",
+        )
 
     def _files(self) -> dict[str, Any]:
         return {"groups.csv": self.groups, "pairs.png": self.plot()}
