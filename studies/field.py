@@ -6,7 +6,6 @@ FOLDER is that of `real.py`. Every method fine-tunes the same network by the sam
 `resnet50` is the published setting, which takes a GPU and whole images.
 """
 
-
 import pandas as pd
 from measuring import run_parts
 from real import given, listed
@@ -40,7 +39,9 @@ def classes_alone(folder, name):
     "The training split. A few validation images stand in for a test split, whose score is not used."
     rows = pd.read_csv(with_groups(folder, name)).drop(columns="attribute")
     few = rows.query("split == 'val'").groupby("label").head(20).assign(split="test")
-    pd.concat([rows.query("split == 'train'"), few]).to_csv(table := folder / "work" / f"{name}-classes.csv", index=False)
+    pd.concat([rows.query("split == 'train'"), few]).to_csv(
+        table := folder / "work" / f"{name}-classes.csv", index=False
+    )
     return table
 
 

@@ -2,43 +2,51 @@
 
     python studies/localizing.py FOLDER PART [PART ...]
 
-They use the built-in digits, so FOLDER may be any.
+They use the built-in digits, so FOLDER needs no data.
 """
 
 import pandas as pd
 from measuring import run_parts
+from paper import row_of
 
 import shortcutloc as sl
 
 SHARES = ["seed", "view", "block", "encoding", "forgetting"]
+SHORT = {"epochs": 4, "track": False}
 
 
 def demo(folder):
-    result = sl.localize(track=False)
+    result = sl.localize(**SHORT)
     anchors = result.errors.query("shared == 'all'").pivot(index="seed", columns="anchor", values="clean_error")
     shares = {"summary": result.summary, "shares": result.contributions[SHARES]}
     return shares | {"anchors": anchors.reset_index()}
 
 
+def lengths(folder):
+    "One seed of the demo, for five lengths of training."
+    options = {"seeds": 1, "track": False, "keep_weights": False, "store": folder / "work" / "mlruns"}
+    return pd.concat(row_of(sl.localize(epochs=epochs, **options), "colored-mnist") for epochs in (1, 2, 4, 8, 12))
+
+
 def bf16(folder):
     "The demo's shares in bf16."
-    return sl.localize(precision="bf16", track=False).contributions[SHARES]
+    return sl.localize(precision="bf16", **SHORT).contributions[SHARES]
 
 
 def shapley(folder):
     "The demo with every set of blocks."
-    result = sl.localize(sets="all", track=False, keep_weights=False)
+    result = sl.localize(sets="all", keep_weights=False, **SHORT)
     return {"summary": result.summary, "shares": result.contributions[SHARES]}
 
 
 def batchnorm(folder):
     "Single blocks. Each network trains once, and is evaluated with either running statistics."
     errors = [
-        sl.localize(sets="single", seeds=5, norm_stats=statistics, track=False).errors.assign(statistics=statistics)
+        sl.localize(sets="single", seeds=5, norm_stats=statistics, **SHORT).errors.assign(statistics=statistics)
         for statistics in ("own", "anchor")
     ]
     return pd.concat(errors)[["statistics", "seed", "anchor", "shared", "clean_error", "diverged"]]
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, demo, bf16, shapley, batchnorm)
+    run_parts(__doc__, demo, lengths, bf16, shapley, batchnorm)

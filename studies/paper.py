@@ -31,7 +31,8 @@ def setting(folder, name, **changes):
     "The options of `localize` for one data set."
     own = {
         "celeba": {"data": folder / "celeba64" / "labels.csv", "label": "Blond_Hair", "attribute": "Male", "size": 64},
-        "waterbirds": {"data": folder / "waterbirds", "skew": "background", "size": 96, "test_limit": 1500},
+        "waterbirds": {"data": folder / "waterbirds", "skew": "background", "size": 64, "test_limit": 1500}
+        | {"epochs": 5},
         "cifar10": {"data": "cifar10", "root": folder / "cifar10", "digits": folder / "mnist", "size": 32}
         | {"skew": "watermark(antialias=false)", "test_limit": 3000, "batch_size": 32, "epochs": 1},
     }
@@ -45,6 +46,7 @@ def row_of(result, name):
     anchors = result.errors.query("shared == 'all'").groupby("anchor")["clean_error"].mean()
     about = {"data": name, "steps": -(-settings["train_images"] // settings["batch_size"]) * settings["epochs"]}
     about |= {key: settings[key] for key in ("model", "size", "batch_size", "train_images", "seeds")} | dict(anchors)
+    about["moving"] = result._tested.still_learning
     for measure in MEASURES:
         summary = summary.assign(**dict(zip((f"{measure}_low", f"{measure}_high"), shown_bounds(summary, measure))))
     return summary.filter(regex="^(block|(encoding|forgetting)(_low|_high)?)$").assign(**about)

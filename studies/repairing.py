@@ -20,7 +20,9 @@ def cases(folder):
 
 
 def localized(data, seed):
-    errors = sl.localize(data, seeds=[seed], sets=[], track=False).errors
+    errors = sl.localize(
+        data, seeds=[seed], sets=[], epochs=4 if data.settings.data == "colored-mnist" else None, track=False
+    ).errors
     return errors.set_index(["anchor", "shared"])
 
 

@@ -162,6 +162,7 @@ def test_a_released_store_gives_its_networks(released):
     client, runs = mlflow_runs("store")
     models = client.search_logged_models([runs[0].info.experiment_id])
     assert len(models) == sum(len(run.record.networks) for run in Store.at("store").runs()) > 15
+    assert all(model.model_id in model.tags["mlflow.note.content"] for model in models)
     images = sl.load_data("images.npz", skew="brightness").test.clean
     own = {"small-cnn": None, "net.py:net": "net.py:net", "borrowed.py:net": "borrowed.py:net"}
     for model in models:

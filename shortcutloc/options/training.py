@@ -93,7 +93,7 @@ class TrainingOptions(Options):
     optimizer: str = option("adamw", "adamw, or sgd with Nesterov momentum.", one_of("adamw", "sgd"), InKey.DERIVED)
     epochs: int | None = option(
         None,
-        "Passes over the training set. Default: the paper's, 4 for colored-mnist, else 5 or more, for about 500 steps; "
+        "Passes over the training set. Default: the paper's, 8 for colored-mnist, else 5 or more, for about 500 steps; "
         "4 or more to repair a large network.",
         at_least(1),
         InKey.DERIVED,

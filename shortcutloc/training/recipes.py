@@ -108,7 +108,7 @@ def _default_recipe(
     "The recipe for all that the paper has none for."
     usual = 64 if images >= 1000 else 32
     batch_size = batch_size or usual
-    epochs = 4 if data == "colored-mnist" else _epochs(images, batch_size, usual)
+    epochs = 8 if data == "colored-mnist" else _epochs(images, batch_size, usual)
     lr = 1e-2 if model == "small-cnn" else (2e-3 if batch_norm else 5e-4) / (5 if fine_tune else 1)
     if optimizer == "sgd":
         return Recipe("sgd", epochs, batch_size, 20 * lr, lr / 5, 1e-4)

@@ -178,7 +178,7 @@ def localization_of(call: Call, original: GapAndShares | None = None) -> Localiz
         record.notes,
         cautions(found.errors, _test_labels(call.runs[0]), metric) + drift_cautions(call.runs) + [*call.warnings],
         found,
-        stored_cue_and_test_set(call.runs[0]),
+        stored_cue_and_test_set(*call.runs),
         anchor_table(found.errors, bounds),
         call.runs,
     )
@@ -194,6 +194,8 @@ def _next_step(result: Localization, options: LocalizeOptions, data: Data) -> Ad
     if outcome(found.gap) is Outcome.SMALL or not errors["shortcut_found"].any():
         shown = with_card(data.options, data.stated) if data.stated.sources else options
         return advise("See whether the cue is there", "preview", DataOptions, shown)
+    if result._tested.still_learning and outcome(found.gap) is Outcome.SHOWN:
+        return again("Let the shares settle", epochs=3 * result.settings.epochs)
     if found.gap.seeds < 3:
         return again("Measure the noise of training", seeds=3)
     if outcome(found.gap) is Outcome.UNSURE:

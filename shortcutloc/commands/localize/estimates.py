@@ -6,18 +6,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from .verdict import CueAndTestSet, cue_and_test_set
-from ...common.network_id import NetworkId, parse_shared
+from .verdict import CueAndTestSet, cue_and_test_set, is_still_learning
+from ...common.network_id import ANCHORS, NetworkId, parse_shared
 from ...common.settings import Settings
 from ...stats.contributions import METRICS
 from ...stats.estimates import effective_clusters, resampled_errors
 from ...stats.scores import mistakes
 from ...stats.shares import GapAndShares, error_bounds, estimate_shares
-from ...store.folders import Done, Record, Run
+from ...store.folders import Done, Record, Run, read_stored_table
 
 # %% auto #0
 __all__ = ['metric_of', 'resampled', 'estimates', 'stored_bounds', 'stored_cue_and_test_set', 'stored_estimates',
@@ -58,10 +59,16 @@ def stored_bounds(runs: Sequence[Run], column: str, anchors_only: bool = False) 
     return error_bounds(pd.concat([table for _, table in tables]), column, *resampled(_networks(tables), column))
 
 # %% ../../../nbs/api/commands/localize/estimates.ipynb #26f66ba1
-def stored_cue_and_test_set(run: Run) -> CueAndTestSet:
-    "What a paired run tested."
-    record, clusters = run.record, run.predictions(NetworkId("clean"))["units"]
-    return cue_and_test_set(Settings(record.options) | record.settings, clusters, metric_of(record))
+def stored_cue_and_test_set(*runs: Run) -> CueAndTestSet:
+    "What the seeds of a paired run tested."
+    record, clusters = runs[0].record, runs[0].predictions(NetworkId("clean"))["units"]
+    learning = any(is_still_learning([_loss(run, anchor) for run in runs], len(record.classes)) for anchor in ANCHORS)
+    tested = cue_and_test_set(Settings(record.options) | record.settings, clusters, metric_of(record))
+    return replace(tested, still_learning=learning)
+
+
+def _loss(run: Run, anchor: str) -> np.ndarray:
+    return read_stored_table(run.network(NetworkId(anchor)) / "loss.csv")["loss"].to_numpy(float)
 
 # %% ../../../nbs/api/commands/localize/estimates.ipynb #324f9a02
 def stored_estimates(done: Sequence[Done], original: GapAndShares | None = None) -> GapAndShares:

@@ -33,7 +33,7 @@ from ...stats.shares import BlockVerdict, GapAndShares, leading_block, main_bloc
 
 # %% auto #0
 __all__ = ['HEADROOM', 'SHARE_MARGIN', 'CueAndTestSet', 'cue_and_test_set', 'interval_of', 'shortage', 'how_large', 'main_view',
-           'where', 'verdict_of', 'how_sure', 'unlearned_seeds', 'cautions']
+           'is_still_learning', 'where', 'verdict_of', 'how_sure', 'unlearned_seeds', 'cautions']
 
 # %% ../../../nbs/api/commands/localize/verdict.ipynb #08ca929a
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class CueAndTestSet:
     clusters: int  # how many the bootstrap draws from
     noun: str = "test images"  # what the clusters are called
     metric: str = "error"
+    still_learning: bool = False  # whether an anchor's loss had not settled
 
 # %% ../../../nbs/api/commands/localize/verdict.ipynb #269a99df
 def cue_and_test_set(settings: Settings, clusters: np.ndarray, metric: str = "error") -> CueAndTestSet:
@@ -167,6 +168,21 @@ def _only_jointly(found: GapAndShares, claims: Mapping[str, BlockVerdict], view:
         and (vague := [b for b in claim.blocks if found.shares[view, measure].joint([b]).bounds()[0] <= 0])
     ]
 
+# %% ../../../nbs/api/commands/localize/verdict.ipynb #1dbc3853
+_SETTLED = 0.05  # of the loss of a guess
+_STILL_MOVING = (
+    "The shares are probably still moving: an anchor's loss had not settled, and longer training tends to move "
+    "forgetting toward the head."
+)
+
+
+def is_still_learning(curves: Sequence[np.ndarray], classes: int) -> bool:
+    "From one anchor's loss curve for each seed. A few steps cannot have settled."
+    if min(map(len, curves)) < 8:
+        return True
+    quarters = np.mean([[part.mean() for part in np.array_split(curve, 4)] for curve in curves], 0)
+    return bool(quarters[1] - quarters[3] > _SETTLED * math.log(classes))
+
 # %% ../../../nbs/api/commands/localize/verdict.ipynb #ee68762f
 def where(found: GapAndShares, tested: CueAndTestSet) -> str:
     "Which blocks carry the gap, that none does, or that the data is too noisy to say."
@@ -187,6 +203,7 @@ def where(found: GapAndShares, tested: CueAndTestSet) -> str:
         sentences.append(
             f"The data is too noisy to localize {' or '.join(unsure)}. {shortage(widest, SHARE_MARGIN, tested)}"
         )
+    sentences += [_STILL_MOVING] * tested.still_learning
     return " ".join([*sentences, _outside(found.summary, claims.values())]).strip()
 
 # %% ../../../nbs/api/commands/localize/verdict.ipynb #45b4304b
