@@ -12,7 +12,6 @@ from hypothesis import settings
 from shortcutloc.cli.commands import main
 from shortcutloc.store.folders import Store
 from shortcutloc.store.mirror.connection import connect
-from shortcutloc.store.mirror.tracker import Tracker
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -43,9 +42,9 @@ def in_scratch(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def unlogged(request, monkeypatch):
-    """An audit or an evaluation goes to MLflow only in a test that asks for a store, since making one takes seconds."""
+    """An audit or an evaluation is stored only in a test that asks for a store, since that takes seconds."""
     if "store" not in request.fixturenames:
-        monkeypatch.setattr("shortcutloc.runner.reported.Tracker", lambda store, _: Tracker(store, False))
+        monkeypatch.setattr("shortcutloc.runner.reported.Reported._kept", lambda result, *_, **found: result)
 
 
 @pytest.fixture(scope="session")

@@ -119,7 +119,7 @@ def test_a_method_that_could_not_act_says_so_in_every_format():
     texts += ["\n".join(label.get_text().replace("\n", " ") for label in result.plot().axes[0].get_yticklabels())]
     for text in texts:
         for name, note in expected.items():
-            assert any(name in line and note in line for line in text.splitlines()), text
+            assert any(name in line and note in line for line in text.replace("\\\\", " ").splitlines()), text
 
 
 def test_dfr_is_not_validated_on_what_it_was_fitted_to():

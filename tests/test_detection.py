@@ -168,4 +168,4 @@ def test_a_study_counts_runs_and_reports_detectors(scenes):
     settings = f'command = "mitigate"\nmethod = "erm"\ndata = "{scenes.as_posix()}"\nepochs = 1\ntrack = false'
     Path("study.toml").write_text(f"format = 1\nseeds = 1\n[settings]\n{settings}")
     assert sl.study("study.toml", dry_run=True).jobs["seconds"][0] > 0
-    assert sl.study("study.toml").failures.empty and "Test AP50/mAP" in sl.report("study.toml").tables["methods_1"]
+    assert sl.study("study.toml").failures.empty and "Test AP50 / mAP" in sl.report("study.toml").tables["methods_1"]

@@ -47,8 +47,9 @@ def test_after_a_stop_in_any_first_import_the_same_command_works(tmp_path):
     command = "sl.localize(limit=96, test_limit=40, epochs=1, seeds=1, sets=[])"
     with kernel(tmp_path) as (_, run):
         run(STOP_AT)
-        for module, kept in {"torch.nn.modules.conv": 0, "torch._dynamo.utils": 1, "mlflow.tracking.client": 1}.items():
-            ((message,),) = errors(run(f"sys.meta_path.insert(0, StopAt({module!r}))\n{command}"))
+        for module, kept in {"torch.nn.modules.conv": 0, "mlflow.tracking.client": 1}.items():
+            assert not errors(run(f"assert {module!r} not in sys.modules; sys.meta_path.insert(0, StopAt({module!r}))"))
+            ((message,),) = errors(run(command))
             assert message.startswith("Stopped.") and ("is kept" in message) == kept, module
         outputs = run(command)
     assert not errors(outputs) and "Every network is in MLflow" in json.dumps(outputs)

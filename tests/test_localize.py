@@ -103,6 +103,8 @@ def test_weights_can_be_turned_off():
     assert not stored_weights("mlruns")
     with pytest.raises(sl.InputError, match="no weights"):
         sl.load_network(result.errors["run_id"][0])
+
+
 def test_a_short_run_says_that_its_shares_still_move_and_advises_a_longer_one():
     result = sl.localize(classes="0,1,4,7", limit=640, test_limit=200, epochs=2, seeds=1, track=False)
     assert "probably still moving" in result.verdict and "epochs=6" in repr(result)

@@ -28,6 +28,11 @@ def saved(tmp_path_factory):
     return results, {name: result.save(folder / name) for name, result in results.items()}
 
 
+def plain(path):
+    "Its text, with intervals as a report writes them."
+    return re.sub(r"(?<=\d), (?=-?\d)", " to ", path.read_text().replace("$-$", "-"))
+
+
 def named(paths, name):
     return next(path for path in paths if path.name == name)
 
@@ -50,9 +55,9 @@ def test_the_command_and_the_report_show_the_total_interval(saved):
     assert re.search(r"\d to ", total) and total != span(row["encoding_low"], row["encoding_high"])
     assert total in repr(results["localize"]) and "the colour skew" in results["localize"].verdict
     for command, name in [("localize", "summary.tex"), ("report", "prefix_encoding.tex"), ("report", "report.html")]:
-        assert f"[{total}]" in named(paths[command], name).read_text()
+        assert f"[{total}]" in plain(named(paths[command], name))
     removed = span(*results["intervene"].mitigation.loc[0, ["mitigation_total_low", "mitigation_total_high"]])
-    assert removed in repr(results["intervene"]) and removed in named(paths["report"], "mitigation.tex").read_text()
+    assert removed in repr(results["intervene"]) and removed in plain(named(paths["report"], "mitigation.tex"))
 
 
 def test_a_users_own_pdf_is_not_replaced(saved):

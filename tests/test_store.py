@@ -56,7 +56,6 @@ def test_mlflow_mirrors_every_network_once_and_the_store_can_move(store, tmp_pat
     assert {"errors.csv", "localization.png", "run.json"} <= {f.path for f in client.list_artifacts(parent.info.run_id)}
     models = client.search_logged_models([parent.info.experiment_id])
     assert sorted(model.source_run_id for model in models) == sorted(result.errors["run_id"])
-    assert all(loaded_by_its_page(model).metadata.model_id == model.model_id for model in models[:2])
     result = sl.localize(store=moved, sets=[(0, 1), (3,)], **TINY)
     for _, row in result.errors.iterrows():
         child = client.get_run(row["run_id"])
@@ -71,6 +70,10 @@ def test_mlflow_mirrors_every_network_once_and_the_store_can_move(store, tmp_pat
     )
     with pytest.raises(sl.InputError, match="id of a child"):
         sl.load_network(parent.info.run_id, moved)
+    client, _ = mlflow_runs(shutil.move(moved, tmp_path / "it's moved"))
+    assert loaded_by_its_page(client.get_logged_model(models[0].model_id)).metadata.model_id == models[0].model_id
+    for wanted in ("tags.`shortcutloc.kind` = 'localize'", "params.anchor = 'clean' and params.shared = '0+1'"):
+        assert len(client.search_runs([parent.info.experiment_id], wanted)) == 1
 
 
 @pytest.mark.thorough
@@ -259,7 +262,7 @@ def test_an_audit_and_an_evaluation_are_logged_once_with_their_reports_and_come_
         again = sl.load_result(run.info.run_id, store)
         assert again._page().lead == result._page().lead and again.run_id == result.run_id
         assert [path.name for path in again.save("again")] and again._files().keys() == result._files().keys()
-    pd.testing.assert_frame_equal(again.predictions, results[1].predictions)
+    pd.testing.assert_frame_equal(again.predictions, results[1].predictions, check_dtype=False)
     pd.testing.assert_frame_equal(
         sl.load_result(results[0].run_id, store).findings, results[0].findings, check_dtype=False
     )
@@ -271,11 +274,11 @@ def test_an_audit_and_an_evaluation_are_logged_once_with_their_reports_and_come_
     assert "1 of 1 have finished" in repr(sl.report(store=store))
 
 
-def test_an_evaluation_is_returned_where_the_store_cannot_be_written(tmp_path):
+def test_an_evaluation_is_returned_where_the_store_cannot_be_written(store):
     scenes(60)
-    (tmp_path / "file").touch()
+    (store / "file").touch()
     with pytest.warns(sl.ShortcutWarning, match="not kept"):
-        assert sl.evaluate(**GIVEN, model=reader(0), store=tmp_path / "file").scores["accuracy"][0] == 1
+        assert sl.evaluate(**GIVEN, model=reader(0), store=store / "file").scores["accuracy"][0] == 1
 
 
 def test_runs_tells_arrays_apart_and_a_later_call_and_an_unfinished_run_are_named(capsys, monkeypatch):

@@ -39,7 +39,8 @@ def _as_json(table: pd.DataFrame) -> dict[str, Any]:
 
 
 def _from_json(stored: Mapping[str, Any]) -> pd.DataFrame:
-    return pd.read_json(io.StringIO(json.dumps(stored)), orient="table")
+    table = pd.read_json(io.StringIO(json.dumps(stored)), orient="table")
+    return table.apply(lambda cells: cells.where(cells.notna(), None) if cells.dtype == object else cells)
 
 # %% ../../nbs/api/runner/reported.ipynb #7d023e9e
 def _page_json(page: Page, names: Mapping[Figure, str]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Report(Result):
         files: dict[str, Any] = {f"{name}.pdf": each for name, _, _, each in self._parts if isinstance(each, Figure)}
         files |= {f"{name}.csv": table for name, table in self.tables.items()}
         for name, table in self.tables.items():
-            files |= {f"{name}.tex": table.filter(regex=f"{MAIN_COLUMNS}|Worst")} if name.startswith("methods") else {}
+            files |= {f"{name}.tex": table.filter(regex=MAIN_COLUMNS)} if name.startswith("methods") else {}
         for name, tidy in {"errors": self.errors, "contributions": self.contributions}.items():
             printed = ["label", "seed", "view", "block", "anchor", "shared", "clean_error", "skewed_error", *MEASURES]
             files |= {f"{name}.csv": tidy, f"{name}.tex": readable(tidy.filter(printed))}

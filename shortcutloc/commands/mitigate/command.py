@@ -76,7 +76,7 @@ class Mitigation(Result):
 
     def _page(self) -> Page:
         table = method_table(self.ranking, by := self.settings.score)
-        main = table.filter(regex=f"{MAIN_COLUMNS}|Note")
+        main = table.filter(regex=MAIN_COLUMNS)
         sections = [Section("Scores", table=main), Section("", figure=self.plot())]
         sections += [Section("By test set and by group", table=table.drop(columns=main.columns[1:]))]
         sections += [Section("", figure=figure) for figure in self._figures.values()]
@@ -91,7 +91,7 @@ class Mitigation(Result):
     def _files(self) -> dict[str, Any]:
         files: dict[str, Any] = {"runs.csv": self.runs, "ranking.csv": self.ranking, "mitigation.png": self.plot()}
         files |= {
-            "ranking.tex": method_table(self.ranking, self.settings.score).filter(regex=f"{MAIN_COLUMNS}|Worst")
+            "ranking.tex": method_table(self.ranking, self.settings.score).filter(regex=MAIN_COLUMNS)
         } | self._figures
         files |= {"runs.tex": readable(self.runs[["method", "seed", self.settings.score]])}
         return files | ({"tuning.csv": self.tuning} if len(self.tuning) else {})

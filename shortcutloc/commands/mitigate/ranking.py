@@ -109,7 +109,7 @@ def rank_methods(runs: pd.DataFrame, by: str, replicates: Replicates) -> pd.Data
     return table.sort_values("score", ascending=False, kind="stable").reset_index()
 
 # %% ../../../nbs/api/commands/mitigate/ranking.ipynb #48d658ec
-MAIN_COLUMNS = "Method|Score|Gain over|Validation"  # a pattern for those that come first
+MAIN_COLUMNS = "Method|Score|Gain over|Validation|Note"  # a pattern for those that come first
 
 
 def method_table(ranked: pd.DataFrame, by: str) -> pd.DataFrame:

@@ -144,7 +144,9 @@ class Repair(Result):
         return readable(self.others.rename(columns=lambda name: re.sub("^change", "auc_change", name)))
 
     def _groups_shown(self) -> pd.DataFrame:
-        return readable(self.groups, "original", "repaired", "dfr")
+        return readable(
+            self.groups.rename(columns={"original": "before", "repaired": "after"}), "before", "after", "dfr"
+        )
 
     def _page(self) -> Page:
         lead = _lead(self._record, self.cuts, self.effects) | others_lead(self.others)
