@@ -8,6 +8,7 @@ and `mnist/`. The runs are kept in `FOLDER/work`, and a part goes on from them.
 
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 from measuring import run_parts
 
@@ -19,12 +20,14 @@ from shortcutloc.commands.repair.retraining import retrain_from
 from shortcutloc.runner.kinds import make_job
 from shortcutloc.runner.setup import Setup
 from shortcutloc.stats.contributions import MEASURES
+from shortcutloc.stats.estimates import resampled_errors
 from shortcutloc.stats.scores import mistakes
-from shortcutloc.stats.shares import shown_bounds
+from shortcutloc.stats.shares import estimate_shares, shown_bounds
 from shortcutloc.training.evaluation import predict
 from shortcutloc.training.fast.kernels import standalone
 
 RECIPE = {"model": "resnet18", "pretrained": True, "batch_size": 64, "lr": 1.6e-4, "warmup": 0.02, "epochs": 3}
+BLOND = [0.745, 0.255]  # the shares of the other and the blond faces in the paper's data
 
 
 def setting(folder, name, **changes):
@@ -40,10 +43,23 @@ def setting(folder, name, **changes):
     return RECIPE | kept | own[name] | changes
 
 
-def row_of(result, name):
+def reweighted(result, shares):
+    "The estimates, with the test set's classes weighted by these `shares`."
+    stored = [result.predictions(row.anchor, row.shared, row.seed) for row in result.errors.itertuples()]
+    labels = stored[0]["labels"]
+    wrong = np.array([mistakes(each["clean"], labels) for each in stored])
+    parts = [(share, wrong[:, labels == label]) for label, share in enumerate(shares)]
+    errors = result.errors.assign(clean_error=sum(share * own.mean(1) for share, own in parts))
+    replicates = sum(share * resampled_errors(own, np.arange(own.shape[1]), None) for share, own in parts)
+    size = 1 / sum(share**2 / own.shape[1] for share, own in parts)
+    return estimate_shares(errors, replicates, len(result.blocks), "error", None, int(size))
+
+
+def row_of(result, name, found=None):
     "A line for each block, with its shares in the prefix view, and what the lines have in common."
-    settings, summary = result.settings, result.summary.query("view == 'prefix'")
-    anchors = result.errors.query("shared == 'all'").groupby("anchor")["clean_error"].mean()
+    found = found or result
+    settings, summary = result.settings, found.summary.query("view == 'prefix'")
+    anchors = found.errors.query("shared == 'all'").groupby("anchor")["clean_error"].mean()
     about = {"data": name, "steps": -(-settings["train_images"] // settings["batch_size"]) * settings["epochs"]}
     about |= {key: settings[key] for key in ("model", "size", "batch_size", "train_images", "seeds")} | dict(anchors)
     about["moving"] = result._tested.still_learning
@@ -58,7 +74,12 @@ def localized(folder, name, **changes):
 
 
 def celeba(folder):
-    return pd.concat([localized(folder, "celeba", seeds=3), localized(folder, "celeba", model="deit-ti")])
+    "Half of this test split is blond, and a quarter of the paper's. So there is a row with the paper's weights too."
+    rows = []
+    for changes in ({"seeds": 3}, {"model": "deit-ti"}):
+        print(result := sl.localize(**setting(folder, "celeba", **changes)))
+        rows += [row_of(result, "celeba", reweighted(result, BLOND)), row_of(result, "celeba, unweighted")]
+    return pd.concat(rows)
 
 
 def waterbirds(folder):
@@ -72,21 +93,26 @@ def cifar10(folder):
 
 def repaired_errors(folder, name):
     "The skewed anchor is retrained on the clean images from each block, as `repair` does it, by `localize`'s recipe."
-    predicted = sl.localize(**(options := setting(folder, name))).foretold
+    result = sl.localize(**(options := setting(folder, name)))
+    errors = (reweighted(result, BLOND) if name == "celeba" else result).errors.set_index(["anchor", "shared"])
+    prefixes = [("clean", "all"), *(("skewed", "+".join(map(str, range(block)))) for block in range(1, 6))]
     job = make_job(setup := Setup(LocalizeOptions(**options)), 0)
     anchor, plan, test = job.train(), named_plan(setup.data), setup.data.test.clean
     (remedy,) = plan.remedies.values()
     job = replace(job, network=lambda: standalone(anchor), images=remedy.images)
 
     def error(network):
-        return mistakes(predict(network, test), test.labels).mean()
+        wrong = pd.Series(mistakes(predict(network, test), test.labels))
+        return wrong.groupby(test.labels).mean() @ BLOND if name == "celeba" else wrong.mean()
 
     def repaired(block):
         network = retrain_from(own := replace(job, curves={}), block, remedy.strata)
         set_bias(own, network, plan.images.val, balanced_shift)
         return network
 
-    return predicted.assign(data=name, before=error(anchor), repaired=[error(repaired(b)) for b in predicted["block"]])
+    table = {"data": name, "block": range(6), "error": errors.loc[prefixes, "clean_error"].to_numpy()}
+    table |= {"before": error(anchor), "anchor": errors.loc[("skewed", "all"), "clean_error"]}
+    return pd.DataFrame(table | {"repaired": [error(repaired(block)) for block in range(6)]})
 
 
 def predicted(folder):

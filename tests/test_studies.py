@@ -48,7 +48,7 @@ def test_the_papers_files_count_without_their_data(name, counts):
     assert counts in shown and "Not here yet" in shown and not Store.at().runs()
 
 
-JOBS = {"laptop": 22, "cifar-small": 1, "silverlining-k-small": 30, "silverlining-ablations-small": 48}
+JOBS = {"laptop": 22, "resnet50": 42, "silverlining-k-small": 30, "silverlining-ablations-small": 48}
 
 
 @pytest.mark.parametrize("name, jobs", JOBS.items())
