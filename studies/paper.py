@@ -34,8 +34,8 @@ def setting(folder, name, **changes):
     "The options of `localize` for one data set."
     own = {
         "celeba": {"data": folder / "celeba64" / "labels.csv", "label": "Blond_Hair", "attribute": "Male", "size": 64},
-        "waterbirds": {"data": folder / "waterbirds", "skew": "background", "size": 64, "test_limit": 1500}
-        | {"epochs": 5},
+        "waterbirds": {"data": folder / "waterbirds", "skew": "background", "size": 128, "test_limit": 1500}
+        | {"epochs": 4},
         "cifar10": {"data": "cifar10", "root": folder / "cifar10", "digits": folder / "mnist", "size": 32}
         | {"skew": "watermark(antialias=false)", "test_limit": 3000, "batch_size": 32, "epochs": 1},
     }
