@@ -184,7 +184,6 @@ def test_a_released_export_and_results_folder_are_known(released):
         assert before and all(Path(f"{folder}-earlier-1", name).read_bytes() == was for name, was in before.items())
 
 
-@pytest.mark.thorough
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the key of a user's code covers its bytecode")
 def test_a_released_program_trains_nothing_again(released, monkeypatch):
     monkeypatch.setattr(loop.Batches, "__getitem__", None)

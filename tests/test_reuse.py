@@ -150,7 +150,7 @@ def test_report_ranks_methods_as_mitigate_does():
     table = sl.report().tables["methods_1"]
     assert result.settings["score"] == "worst_group_accuracy"
     assert table["Method"].tolist() == result.ranking["method"].tolist()
-    assert [float(cell.split()[0]) for cell in table["Score"]] == pytest.approx(
+    assert [float(cell.split("%")[0]) / 100 for cell in table["Score"]] == pytest.approx(
         result.ranking["score"].tolist(), abs=1e-3
     )
 

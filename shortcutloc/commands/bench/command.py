@@ -92,7 +92,8 @@ def _step_flops(blocks: nn.Sequential, case: Case) -> int:
 # %% ../../../nbs/api/commands/bench/command.ipynb #7f93ba14
 def _matmul_rate(device: torch.device, precision: str) -> float:
     "Floating-point operations a second in a large matrix product. On CUDA, float32 may use TF32, as convolutions do."
-    side = 2048 if device.type == "cpu" else 8192
+    emulated = precision == "bf16" and not cpu_has_bf16()  # far slower: a large product would take minutes
+    side = 8192 if device.type != "cpu" else 256 if emulated else 2048
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     allowed, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
     try:
