@@ -153,8 +153,8 @@ def _code_parts(thing: Any) -> tuple[bool, Any]:
         return True, [thing.__bases__, _members(vars(thing))]
     if isinstance(thing, ModuleType):
         return False, thing.__name__
-    ours = str(thing.__module__).startswith("shortcutloc.") and "_options" not in vars(thing)
-    wrapped = None if ours else vars(thing).get("__wrapped__")
+    ours, is_command = str(thing.__module__).startswith("shortcutloc."), "_options" in vars(thing)
+    wrapped = vars(thing).get("__wrapped__") if is_command or not ours else None
     return False, [_label(thing.__module__, thing.__qualname__), thing.__qualname__, wrapped]
 
 # %% ../../nbs/api/common/user_code.ipynb #64319ee9
