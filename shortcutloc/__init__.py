@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 # %% ../nbs/api/package.ipynb #cdb13592
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from shortcutloc.commands.audit.command import audit as audit

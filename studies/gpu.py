@@ -5,10 +5,10 @@ Each piece is kept when it ends, and a training every five minutes, so the same 
 """
 
 import argparse
-import os
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -41,7 +41,10 @@ def benchmark(work, out, toy):
     "Against the authors' scheme and literal Algorithm 1. A case is a piece."
     size, batch_size = (16, 2) if toy else (224, 256)
     files = []
-    for model, precision in product(["small-cnn"] if toy else ["resnet18", "deit-ti"], ["float32", "bf16"]):
+    precisions = ["float32", "bf16"]
+    if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
+        precisions.remove("bf16")
+    for model, precision in product(["small-cnn"] if toy else ["resnet18", "deit-ti"], precisions):
         files.append(file := work / f"bench-{model}-{precision}.csv")
         if not file.exists():
             case = {"model": model, "size": size, "batch_size": batch_size, "precision": precision}
@@ -77,8 +80,10 @@ def main():
     work, out = (given.toy / "work", given.toy) if given.toy else (ROOT / "results" / "gpu", MEASURED / "gpu")
     work.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
-    signal.setitimer(signal.ITIMER_REAL, 60 * given.minutes)
+    if given.minutes:
+        timer = threading.Timer(60 * given.minutes, signal.raise_signal, [signal.SIGINT])
+        timer.daemon = True
+        timer.start()
     try:
         tests(work)
         benchmark(work, out, given.toy)

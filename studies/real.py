@@ -2,8 +2,9 @@
 
     python studies/real.py FOLDER PART [PART ...]
 
-FOLDER holds what the part needs of: `waterbirds/` (with `metadata.csv`), `celeba64/` (with `labels.csv`) and
-`brain-mri/` (`Training/` and `Testing/`). Models and reports are kept in `FOLDER/work`, and a part goes on from them.
+FOLDER holds what the part needs of: `waterbirds/` (with `metadata.csv`), `celeba64/` and `busi/` (with `labels.csv`),
+and
+`brain-mri/` (`Training/` and `Testing/`). Models and reports are kept in `FOLDER/work`.
 """
 
 import os
@@ -17,6 +18,7 @@ import numpy as np
 import pandas as pd
 from finding import peak_memory
 from measuring import run_parts
+from PIL import Image
 from plain import fine_tune
 from sklearn.metrics import roc_auc_score
 
@@ -107,5 +109,38 @@ def cost(folder):
         return [{"seconds": time.perf_counter() - started, "gb": peak / 1e9}]
 
 
+def changed(image, rng, most):
+    "The image with up to the share `most` cut from each edge, in one of eight orientations."
+    left, top, right, bottom = rng.uniform(0, most, 4) * np.tile(image.size, 2)
+    image = image.crop((left, top, image.width - right, image.height - bottom))
+    return image if (turn := rng.integers(8)) == 7 else image.transpose(turn)
+
+
+def copies(folder):
+    "A third of each set is held out. Then 200 training images are put there too, cropped and turned."
+    scans = pd.read_csv(folder / "busi" / "labels.csv").assign(file=lambda rows: folder / "busi" / rows["file"])
+    sets = {"busi": scans} | {
+        name: listed(folder, name).sample(3000, random_state=0) for name in ("waterbirds", "celeba")
+    }
+    for name, rows in sets.items():
+        rng = np.random.default_rng(0)
+        held = rng.random(len(rows)) < 1 / 3
+        train, test = ([Image.open(file).convert("RGB") for file in rows["file"][side]] for side in (~held, held))
+
+        def found(images, train=train):
+            parts = {"train": train, "test": images}
+            return sl.load_data({split: (own, np.arange(len(own)) % 2) for split, own in parts.items()}, size=8).copies
+
+        row = {"data": name, "held_out": len(test), "found": (pairs := found(test))["held_out"].nunique()}
+        if "group" in rows:
+            groups = np.r_[rows["group"][~held], rows["group"][held]]
+            row["listed"] = np.isin(rows["group"][held], rows["group"][~held]).sum()
+            row["not_listed"] = (groups[pairs["held_out"]] != groups[pairs["training"]]).sum()
+        for most in (0, 5, 10, 15):
+            pairs = found([changed(image, rng, most / 100) for image in train[:200]])
+            row[f"cropped_{most}"] = (pairs["held_out"] - len(train) == pairs["training"]).sum() / 200
+        yield row
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, audits, attributes, cost)
+    run_parts(__doc__, audits, attributes, cost, copies)

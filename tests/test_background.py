@@ -121,7 +121,7 @@ def test_without_the_encoder_the_other_tests_run_and_the_report_says_how_to_get_
     result = sl.audit(**GIVEN, model=reader(1))
     assert "Left out: The background, concepts and groups. The encoder" in repr(
         result
-    ) and "once with a network" in repr(result)
+    ) and "SHORTCUTLOC_OFFLINE is set" in repr(result)
     assert "background" not in set(result.findings["kind"]) and result.findings["flagged"].any()
     for options in ({"skew": "background"}, {"attribute": "found"}):
         with pytest.raises(sl.InputError, match="dinov2.lvd142m is not in the cache"):

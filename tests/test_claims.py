@@ -65,7 +65,7 @@ def test_a_report_names_a_column_of_many_values_and_shows_none():
     result = sl.audit("t.csv", corner_network())
     result.save("out")
     shown = re.sub(r'base64,[^"]*', "", written("out")) + repr(result)
-    assert {"patient", "born", "ward"} <= set(result.findings.query("flagged")["cue"]) and "east wing" in shown
+    assert {"patient", "born", "ward"} <= set(result.findings.query("flagged")["cue"]) and "east wing" not in shown
     assert "Person" not in shown and not re.search(r"19\d{6}\b|1\.9\d+e\+07", re.sub(r"0\.\d+", "", shown))
     table = pd.read_csv("t.csv").drop(columns=["born", "ward"])
     table.assign(split=np.where(table.index % 4, "train", "test")).to_csv("split.csv", index=False)

@@ -70,7 +70,7 @@ def test_groups_stay_on_one_side_and_are_the_bootstraps_units(table):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda t: t.replace("img/3.png", "img/lost.png"), "missing: .*lost.png"),
+        (lambda t: t.replace("img/3.png", "img/lost.png"), "missing from .*lost.png"),
         (lambda t: t.assign(finding=t["finding"].mask(t.index == 5, "")), "empty label: .*5.png"),
         (lambda t: t.assign(finding=t["finding"].mask(t.index == 0, "na")), "differ only in letter case"),
         (lambda t: t.assign(site=t["site"].replace({"A": "\u00e9", "B": "e\u0301"})), "how an accent is stored"),

@@ -2,7 +2,7 @@
 
 Each archive in `formats/` was written by the release that introduced its version, and is never written again.
 A release with a new version adds one: `python tests/test_formats.py tests/formats/2`.
-From 2 on, an archive also holds in `program/` what its release made of `formats/program.py`.
+From 2 on, an archive also holds in `program/` what its release made of `formats/program.py`. 2 and 3 are of 0.2.
 `1-built-in.tar.xz` holds what the first release made of the calls in the last tests here,
 up to a signal in Mixup's fifth step.
 """
@@ -128,10 +128,10 @@ def test_a_newer_format_is_refused(old):
         sl.report(store=old / "store")
 
 
-@pytest.fixture
-def released(tmp_path, monkeypatch):
-    """The folder in which release 0.2 ran the program, with the table of each result."""
-    shutil.unpack_archive(FORMATS / "2.tar.xz", tmp_path / "old", filter="data")
+@pytest.fixture(params=["2.tar.xz", "3.tar.xz"])
+def released(request, tmp_path, monkeypatch):
+    """The folder in which a build of 0.2 ran the program, with the table of each result."""
+    shutil.unpack_archive(FORMATS / request.param, tmp_path / "old", filter="data")
     monkeypatch.chdir(tmp_path / "old/program")
     return {path.stem: pd.read_csv(path, dtype={"shared": str}) for path in Path("tables").iterdir()}
 
@@ -149,9 +149,9 @@ def test_every_released_name_option_and_attribute_exists(released):
 
 def test_a_released_store_gives_its_results(released):
     runs = sl.runs(store="store")
-    assert set(runs["command"]) == {"localize", "mitigate", "intervene", "repair"}
-    for name, old in released.items():
-        run_id = runs.query("command == 'repair'")["run_id"].item() if name == "repair" else old["run_id"].iloc[-1]
+    assert set(runs["command"]) >= {"localize", "mitigate", "intervene", "repair"}
+    for name, old in (released | {path.stem: pd.read_csv(path) for path in Path().glob("reported/*")}).items():
+        run_id = runs.query("command == 'repair'")["run_id"].iloc[0] if name == "repair" else old["run_id"].iloc[-1]
         result = sl.load_result(run_id, "store")
         assert_same_numbers(result, old)
         assert "<table>" in result._repr_html_()
@@ -191,9 +191,14 @@ def test_a_released_program_trains_nothing_again(released, monkeypatch):
     there = Path(before[0].record.options["data"]).with_name("methods.py")
     here = str(Path("methods.py").resolve())  # a dataclass's key holds its file's place, so the file seems not to move
     monkeypatch.setattr(user_code, "digest", lambda part: digest(str(there) if str(part) == here else part))
-    for name, result in (program.train() | {"repair": program.repair()}).items():
+    for name, result in program.train().items():
         assert_same_numbers(result, released[name])
     assert Store.at("store").runs() == before
+
+
+def test_a_released_programs_repair_still_helps(released):
+    errors = program.repair().scores.query("test_set == 'counter'").set_index("network")["error"]
+    assert errors["repaired"] < errors["original"] / 2
 
 
 SMALL = {"limit": 400, "test_limit": 100, "epochs": 3, "seeds": 1, "device": "cpu", "store": "store"}

@@ -10,6 +10,7 @@ import shortcutloc as sl
 from shortcutloc.training.fast.reference_trainers import ReferenceTrainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+HAS_BF16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 ON_GPU = TINY | {"device": "cuda", "track": False}
 
 
@@ -44,7 +45,7 @@ def test_replayed_steps_agree_with_the_reference(optimizer, exact):
             same(fast.network(anchor, shared), literal.intervened, 1e-4)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bf16"])
+@pytest.mark.parametrize("precision", ["float32", "bf16"] if HAS_BF16 else ["float32"])
 def test_a_replayed_training_resumes(precision, exact):
     data = on_gpu(torch.float32, 9)
     whole, first, second = (
@@ -92,8 +93,7 @@ def test_a_step_does_not_wait_for_the_device(dropout, compile):
 
 
 def test_the_default_precision_is_recorded():
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    assert sl.localize(**ON_GPU).settings["precision"] == ("bf16" if native else "float32")
+    assert sl.localize(**ON_GPU).settings["precision"] == ("bf16" if HAS_BF16 else "float32")
 
 
 def test_running_out_of_memory_says_what_to_lower():

@@ -257,7 +257,7 @@ def test_an_audit_and_an_evaluation_are_logged_once_with_their_reports_and_come_
     assert listed["command"].tolist() == ["audit", "evaluate"] and listed["result"][0].startswith("flags ")
     assert len(logged) == 2 and logged[0].data.metrics["worst_group_accuracy"] == results[1].groups["accuracy"].min()
     for result, run in zip(results, logged[::-1]):
-        assert "This report is in MLflow" in repr(result)
+        assert "This result is in MLflow" in repr(result)
         assert "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]
         again = sl.load_result(run.info.run_id, store)
         assert again._page().lead == result._page().lead and again.run_id == result.run_id

@@ -29,11 +29,11 @@ from ..commands.evaluate.options import EvaluateOptions
 from ..commands.intervene.options import InterveneOptions
 from ..commands.localize.options import LocalizeOptions
 from ..commands.mitigate.options import MitigateOptions
+from ..commands.preview.options import PreviewOptions
 from ..commands.repair.options import RepairOptions
 from ..commands.stored.options import ExportOptions
 from ..common.messages import Caller, InputError, called_from
 from ..common.stopping import what_is_kept
-from ..options.data import DataOptions
 from ..options.declaring import Option, Options, declarations
 from ..options.training import StoreOptions
 from ..studies.options import PrepareOptions, ReportOptions, StudyOptions
@@ -139,7 +139,7 @@ def localize(
 
 # %% ../../nbs/api/cli/commands.ipynb #ccb93f2e
 _producing("audit", AuditOptions, "Find what predicts the class on its own, and what a network relies on.")
-_producing("preview", DataOptions, "Draw pairs of clean and skewed images, and count the groups. Trains nothing.")
+_producing("preview", PreviewOptions, "Draw pairs of clean and skewed images, and count the groups. Trains nothing.")
 _producing("evaluate", EvaluateOptions, "Score trained weights by group and on the three test sets.")
 _producing("intervene", InterveneOptions, "Change one block's learning rate or weight decay, or freeze the others.")
 _producing("repair", RepairOptions, "Audit a trained network, try the remedies that fit, and keep the best.")

@@ -16,7 +16,7 @@ from .checks import check_format
 from .messages import InputError
 
 # %% auto #0
-__all__ = ['Size', 'CARD_FORMAT', 'VERSION_1', 'sides', 'size_of', 'checked_size', 'Card', 'resized_and_cropped',
+__all__ = ['Size', 'CARD_FORMAT', 'VERSION_2', 'VERSION_1', 'sides', 'size_of', 'checked_size', 'Card', 'resized_and_cropped',
            'geometry_in_words', 'card_fields', 'read_card', 'restated']
 
 # %% ../../nbs/api/common/cards.ipynb #4e6bb56e
@@ -63,6 +63,7 @@ class Card:
     transform: str | None = None  # the name of the user's own, which takes the place of all the above
     centre_crop: float | None = None  # the share of the short side that the paper's crops keep, after decoding
     decoded: list[int] | None = None  # the height and width to which images were brought first
+    reading: str = "script"  # as `convert("RGB")` reads a file; a `viewer` makes what is transparent white
     white: int | None = None  # the value that counted as white in 16-bit images
 
     classes: list[str] = field(default_factory=list)  # in the order of the outputs
@@ -118,7 +119,8 @@ def geometry_in_words(card: Card) -> str:
     return f"whole images are squashed to {size}{how}, with no crop"
 
 # %% ../../nbs/api/common/cards.ipynb #b302600e
-CARD_FORMAT = 2
+CARD_FORMAT = 3
+VERSION_2: dict[str, Any] = {"reading": "viewer"}
 VERSION_1: dict[str, Any] = {"grey": "mean", "gives": "logits"}
 
 
@@ -130,7 +132,7 @@ def card_fields(card: Card) -> dict[str, Any]:
 def read_card(config: Mapping[str, Any], path: object) -> Card:
     "The card in the contents of a `config.json`. One from a later release is refused, and not guessed at."
     check_format(config.get("shortcutloc_format"), CARD_FORMAT, path)
-    return Card(**VERSION_1 | {name: config[name] for name in card_fields(Card()) if name in config})
+    return Card(**VERSION_1 | VERSION_2 | {name: config[name] for name in card_fields(Card()) if name in config})
 
 # %% ../../nbs/api/common/cards.ipynb #7971eec9
 def restated(card: Card) -> dict[str, Any]:

@@ -12,11 +12,14 @@ from typing import Any
 from .messages import InputError
 
 # %% auto #0
-__all__ = ['Unavailable', 'transformers_library']
+__all__ = ['FAILED_DOWNLOADS', 'Unavailable', 'transformers_library']
 
 # %% ../../nbs/api/common/extras.ipynb #a13ed2b9
 class Unavailable(InputError):
     "A package or a pretrained network is not at hand. The message says how to get it."
+
+# %% ../../nbs/api/common/extras.ipynb #48ee1449
+FAILED_DOWNLOADS: dict[str, str] = {}  # the message for each repository
 
 # %% ../../nbs/api/common/extras.ipynb #e473ee5f
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from typing import Any
 from .messages import InputError
 
 # %% auto #0
-__all__ = ['atomic', 'write_text', 'write_json', 'link', 'writable_folder']
+__all__ = ['FORMULA_START', 'atomic', 'write_text', 'write_json', 'link', 'writable_folder']
 
 # %% ../../nbs/api/common/files.ipynb #7cad83f4
 @contextmanager
@@ -44,6 +44,9 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, value: Any) -> None:
     "Write JSON atomically."
     write_text(path, json.dumps(value, indent=1))
+
+# %% ../../nbs/api/common/files.ipynb #0000aaa9
+FORMULA_START = r"'*[=+\-@\t\r]"
 
 # %% ../../nbs/api/common/files.ipynb #2755b74b
 def link(source: Path, target: Path) -> None:

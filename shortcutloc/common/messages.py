@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 # %% auto #0
 __all__ = ['InputError', 'NotHere', 'ShortcutWarning', 'warn', 'just_warned', 'say', 'progress', 'some', 'without_password',
-           'Caller', 'called_from', 'caller', 'shell_words', 'flag']
+           'without_paths', 'Caller', 'called_from', 'caller', 'shell_words', 'flag']
 
 # %% ../../nbs/api/common/messages.ipynb #b4e61128
 class InputError(ValueError):
@@ -100,6 +100,17 @@ def some(names: Iterable[object], most: int = 8) -> str:
 def without_password(text: str) -> str:
     "`text` with the user and password of every URI left out."
     return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+# %% ../../nbs/api/common/messages.ipynb #91fdeab4
+_QUOTED_PATH = re.compile(
+    r"""(?<!\w)(['"])(?:sqlite:///|file://)?(?:~?/|[A-Za-z]:[\\/])(?:(?!\1).)*[\\/](?=(?:(?!\1)[^\\/])+/?\1)"""
+)
+_BARE_PATH = re.compile(r"(?<![^\s=(+])(?:sqlite:///|file://)?(?:~?/|[A-Za-z]:[\\/])(?:[^\s/\\]+[\\/])+(?=[^\s/\\])")
+
+
+def without_paths(text: str) -> str:
+    "`text` with `…/` for the folders of every absolute path."
+    return _BARE_PATH.sub("…/", _QUOTED_PATH.sub(r"\1…/", text))
 
 # %% ../../nbs/api/common/messages.ipynb #a5a5aa74
 class Caller(Enum):

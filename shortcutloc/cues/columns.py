@@ -85,8 +85,14 @@ def _best_edge(cells: pd.Series, members: np.ndarray) -> float | None:
 
 # %% ../../nbs/api/cues/columns.ipynb #9f4b069f
 def _is_private(kind: CueKind, cells: pd.Series) -> bool:
-    measured = kind is CueKind.FILE and cells.name in ("width", "height", "aspect", "bytes_per_pixel")
-    return not measured and cells.nunique() > MOST_LEVELS
+    "Whether a report may show these values only if the user has named them."
+    measured = cells.name in ("width", "height", "aspect", "bytes_per_pixel")
+    return kind is CueKind.COLUMN or (not measured and cells.nunique() > MOST_LEVELS)
+
+
+def _numbered(levels: pd.Series) -> pd.Series:
+    "`value 1` for the most common level, `value 2` for the next, and so on."
+    return levels.map({level: f"value {number}" for number, level in enumerate(levels.value_counts().index, 1)})
 
 # %% ../../nbs/api/cues/columns.ipynb #346a317f
 LEAST_COLUMN_AUC = 0.6
@@ -98,7 +104,8 @@ def column_cues(kind: CueKind, table: pd.DataFrame, sample: Sample, named: str |
     for name, cells in table.reset_index(drop=True).items():
         levels = _levels(cells)
         scores = _level_scores(levels, sample)
-        private = name != named and _is_private(kind, cells)
+        private = str(name).casefold() != str(named).casefold() and _is_private(kind, cells)
+        levels = _numbered(levels) if private else levels
         cue = with_auc(ColumnCue(kind, str(name), levels=levels, private=private), scores, sample)
         if cue.auc.low > LEAST_COLUMN_AUC:
             edge = _best_edge(cells, sample.images.labels == cue.label)

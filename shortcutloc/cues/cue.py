@@ -84,7 +84,7 @@ class ColumnCue(Cue):
     "A column of the table, or a property of the files."
 
     levels: pd.Series  # for each image of the sample
-    private: bool = False  # whether a report must not show them
+    private: bool = False  # whether they are numbered, since a report must not show the true ones
     edge: float | None = None  # where they are bins of numbers, the threshold that predicts `label` best
     detectability: Estimate = Estimate()  # how well the images predict where it points, within a class
     pull: Estimate = Estimate()  # and how well the model's score for `label` does

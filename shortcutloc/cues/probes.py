@@ -19,7 +19,8 @@ from .cue import Cue, CueKind, SwapCue
 from .relied import measured_parts
 from .sample import Sample
 from .swaps import Search
-from ..data.swaps import Rect, blur
+from ..data.geometry import blur
+from ..data.swaps import Rect
 from ..stats.estimates import Estimate, proportion
 from ..stats.scores import area_rate, area_under
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from ..common.files import write_json
+from ..common.hashing import digest
 from .cue import Asked, Cue, CueKind, SwapCue, ranked
 from .effects import experiment_for, with_effects
 from .found_skew import keep_found, kept_answer
@@ -24,8 +25,8 @@ from ..data.swaps import Border, move_background
 from ..stats.estimates import Estimate
 
 # %% auto #0
-__all__ = ['measured_parts', 'has_objects', 'subject', 'capital', 'in_points', 'about_reliance', 'Relied', 'most_relied',
-           'keep_relied', 'relied_on']
+__all__ = ['measured_parts', 'has_objects', 'objects_identity', 'subject', 'capital', 'in_points', 'about_reliance', 'Relied',
+           'most_relied', 'keep_relied', 'relied_on']
 
 # %% ../../nbs/api/cues/relied.ipynb #dfad3098
 def measured_parts(search: Search, masked: bool = False) -> list[SwapCue]:
@@ -39,6 +40,14 @@ def has_objects(data: Data) -> bool:
     "Whether the background can be told from the object."
     images, options = data.train.skewed, data.options
     return bool(options.masks) or not why_no_encoder(images.source, images.rows, options.encoder)
+
+
+def objects_identity(data: Data) -> str:
+    "What the objects' masks depend on: the content of the user's, or the encoder's name. Empty if there are none."
+    if not data.options.masks:
+        return data.options.encoder if has_objects(data) else ""
+    splits = [pairs.skewed for pairs in (data.train, data.val, data.test) if pairs]
+    return digest([digest(chunk.objects().bool().numpy()) for images in splits for chunk in images.chunks()])
 
 # %% ../../nbs/api/cues/relied.ipynb #92d93cd7
 def subject(cue: Cue) -> str:
@@ -93,7 +102,7 @@ def most_relied(search: Search, parts: Sequence[Cue]) -> Relied:
 
 # %% ../../nbs/api/cues/relied.ipynb #8388555d
 def _kept(data: Data, asked: Asked) -> Path:
-    objects = has_objects(data) and str(data.options.masks or data.options.encoder)
+    objects = objects_identity(data) or False
     return kept_answer(data, asked.network, "relied", asked.name, objects)
 
 

@@ -25,9 +25,10 @@ from .stamps import sureness
 from ..data.pairs import Data, Images
 from ..data.swaps import Move, Rect, move_colours, move_texture, swap
 from ..models.architectures import small_cnn
+from ..models.outputs import evaluating
 from ..stats.estimates import Estimate, proportion
 from ..stats.scores import log_odds
-from ..training.evaluation import eval_batch, evaluating, finite, predict
+from ..training.evaluation import eval_batch, finite, predict
 from ..training.hardware import seeded
 from ..training.loop import Batches, Learner, fit
 from ..training.recipes import Recipe
@@ -243,6 +244,9 @@ class Search:
         return self.obstacle or f"no swap flips enough of its predictions ({rates})"
 
 # %% ../../nbs/api/cues/swaps.ipynb #b1b1459b
+_AMPLE = 30  # images, with which a good network is told from chance
+
+
 def find_cues(data: Data | Sample, model: Asked | None = None) -> Search:
     "Which part of the training images `model` relies on. By default a small network is trained and asked."
     sample = training_sample(data) if isinstance(data, Data) else data
@@ -262,9 +266,15 @@ def find_cues(data: Data | Sample, model: Asked | None = None) -> Search:
     right = scores.argmax(1) == labels
     accuracy, count = _balanced_accuracy(right[held], labels[held], clusters[held])
     above_chance = _clearly_above(1 / len(set(labels[held])), accuracy, count, level=0.999)
-    if not above_chance or min(len(set(labels[right & side])) for side in (held, ~held)) < 2:
-        reached = f"balanced accuracy {accuracy:.0%} on {held.sum():,} images"
+    reached = f"balanced accuracy {accuracy:.0%} on {held.sum():,} images"
+    if not above_chance and _clearly_above(1 / len(set(labels[held])), accuracy, max(held.sum(), _AMPLE), level=0.999):
+        fewest = pd.Series(clusters[held]).groupby(labels[held]).nunique().min()
+        cause = f"the smallest class has only {fewest:,} of the independent images that are measured"
+        return unmeasured(f"{cause}, too few to tell the network from chance ({reached})", accuracy)
+    if not above_chance:
         return unmeasured(f"the network is not clearly better than chance ({reached})", accuracy)
+    if min(len(set(labels[right & side])) for side in (held, ~held)) < 2:
+        return unmeasured("the network gets images of only one class right, on one side of the sample", accuracy)
     searched, trials = (
         _draw_trials(network, images[right & side], clusters[right & side], number, sample.seed)
         for side, number in ((~held, 64 if images.view.size <= SIDE else 32), (held, 400))

@@ -12,7 +12,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +26,13 @@ from ..common.cards import Card, resized_and_cropped, size_of
 from ..common.files import atomic, writable_folder
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, progress, some
-from .images import MAX_PIXELS, RawImages, stamp, survey, to_rgb, white_level
+from .images import MAX_PIXELS, RawImages, stamp, survey, to_rgb, white_level, why_unidentified
 
 # %% auto #0
 __all__ = ['CACHE_FORMAT', 'cache_folder', 'Slots', 'Source', 'to_device', 'Unreadable', 'decode']
 
 # %% ../../nbs/api/data/cache.ipynb #d9a8f7fa
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 
 
 def cache_folder(cache: str | Path | None = None) -> Path:
@@ -135,6 +135,7 @@ class Source:
     rewritten: bool = False  # whether these are changed images, in a numbering of their own
     objects: Callable[[np.ndarray], Tensor] | None = None  # for some rows, masks (N, 1, h, w) that are 1 on the object
     coarse: bool = False  # whether those masks are the encoder's
+    turned: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # which originals an EXIF tag turns
 
     def read(self, rows: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
         "A float batch (N, 3, H, W) with values from 0 to 1."
@@ -166,7 +167,7 @@ def _fill_from(images: RawImages, slots: Slots, rows: np.ndarray, convert: Calla
         except FileNotFoundError:
             failures[row] = "missing"
         except Image.UnidentifiedImageError:
-            failures[row] = "not an image; a failed download often leaves a web page"
+            failures[row] = why_unidentified(images.paths[row]) if images.paths else "not an image of a known format"
         except Image.DecompressionBombError:
             failures[row] = f"past the limit of {MAX_PIXELS:,} pixels; shrink it"
         except (OSError, ValueError, SyntaxError) as error:
@@ -196,20 +197,23 @@ def decode(
         return cache_folder(cache) / "pictures" / digest(CACHE_FORMAT, images.key, options) if images.key else None
 
     def convert(image: Image.Image) -> np.ndarray:
-        return np.asarray(resized_and_cropped(to_rgb(image, level), card or Card(size=size_of(*shape))))
+        return np.asarray(
+            resized_and_cropped(to_rgb(image, level, images.like_viewer), card or Card(size=size_of(*shape)))
+        )
 
-    headers = Slots(folder("headers"), len(images.names), (4,), np.float32)
+    headers = Slots(folder("headers"), len(images.names), (5,), np.float32)
     with tolerating:
         _fill_from(images, headers, rows, survey, "Checking images")
     peak = float(headers.values[rows, 2].max())
     level = (white or white_level(peak)) if peak >= 0 else 255
     cropping = [card.resize, card.interpolation, card.crop_rounding] if card else []
-    slots = Slots(folder(shape, level, *cropping), len(images.names), (*shape, 3), np.uint8)
+    slots = Slots(folder(shape, level, images.like_viewer, *cropping), len(images.names), (*shape, 3), np.uint8)
     with tolerating:
         _fill_from(images, slots, rows, convert, "Decoding images")
     aspects = np.asarray(headers.values[:, 1] / np.maximum(headers.values[:, 0], 1))
     peaks = np.full((len(aspects), 2), -1, np.float32)
-    peaks[rows] = headers.values[rows, 2:]
-    return Source(
-        slots.values, aspects, slots.hashes, images, level, cache, peaks, np.array(headers.values[:, :2], int)
-    )
+    peaks[rows] = headers.values[rows, 2:4]
+    sizes = np.array(headers.values[:, :2], int)
+    turned = np.zeros(len(aspects), bool)
+    turned[rows] = headers.values[rows, 4]
+    return Source(slots.values, aspects, slots.hashes, images, level, cache, peaks, sizes, turned=turned)

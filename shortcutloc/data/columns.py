@@ -68,10 +68,13 @@ class Columns:
     file: str | None = None
     shortcut_free: str | None = None
     where: str | None = None
+    held_out: str | None = None  # the values of the split column that are the test set, joined by `|`
 
     @classmethod
     def of(cls, options: DataOptions) -> Columns:
-        named = {each.name: getattr(options, each.name) for each in fields(cls)}
+        named = {each.name: getattr(options, each.name, None) for each in fields(cls)}
+        if options.split and "=" in options.split:
+            named["split"], _, named["held_out"] = options.split.rpartition("=")
         named |= {"attribute": None} if str(options.attribute).startswith(FILE_PREFIX) else {}
         return cls(**named | ({"shortcut_free": None} if options.shortcut_free == "unskewed" else {}))
 
@@ -117,7 +120,9 @@ class Columns:
         }
         picked = {role: values_of(cells[name]) for role, name in roles.items() if name}
         table = pd.DataFrame({"label": self._labels(cells, notes)} | picked)
-        return table.assign(split=split_names(table["split"])) if "split" in table else table
+        if name := roles["split"]:
+            table["split"] = split_names(table["split"], name, self.held_out, notes)
+        return table
 
 # %% ../../nbs/api/data/columns.ipynb #11ee07c6
 def listed(names: object, known: Iterable[str]) -> list[str]:

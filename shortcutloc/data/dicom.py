@@ -20,7 +20,7 @@ from ..common.hashing import digest
 from ..common.messages import InputError
 
 # %% auto #0
-__all__ = ['DICOM_SUFFIXES', 'Correction', 'is_dicom', 'open_dicom', 'acquisition_tags', 'rewrite_dicom']
+__all__ = ['DICOM_SUFFIXES', 'Correction', 'is_dicom', 'open_dicom', 'acquisition_tags', 'declares_burned_in', 'rewrite_dicom']
 
 # %% ../../nbs/api/data/dicom.ipynb #363f2906
 DICOM_SUFFIXES = {".dcm", ".dicom", ".ima"}
@@ -46,7 +46,7 @@ def _discreet() -> Iterator[None]:
     except (InputError, ImportError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:  # noqa: BLE001 (its decoders raise every kind)
-        raise InputError(f"damaged DICOM, or a compression that cannot be decoded: {type(error).__name__}") from None
+        raise InputError(f"pydicom fails on this DICOM file with {type(error).__name__}") from None
 
 # %% ../../nbs/api/data/dicom.ipynb #9bea517e
 def _read(path: Path, most: float = math.inf) -> Any:
@@ -67,6 +67,11 @@ def _read(path: Path, most: float = math.inf) -> Any:
     if not (decoder := pydicom.pixels.get_decoder(syntax)).is_available:
         wanted = "; ".join(decoder.missing_dependencies)
         raise InputError(f"no decoder for {syntax.name} can be imported; install or reinstall one: {wanted}")
+    try:
+        header.convert_pixel_data()
+    except (RuntimeError, NotImplementedError):  # no decoder took it
+        how = f"{header.BitsStored}-bit {syntax.name}"
+        raise InputError(f"no installed decoder reads its {how} pixels; if a viewer does, decompress it") from None
     return header
 
 # %% ../../nbs/api/data/dicom.ipynb #9d0bd8f7
@@ -184,6 +189,16 @@ def acquisition_tags(path: Path) -> dict[str, str]:
     with _discreet():
         header = pydicom.dcmread(path, force=True, stop_before_pixels=True, specific_tags=_TAGS.split())
         return {tag: str(header.get(tag)) for tag in _TAGS.split() if header.get(tag) not in (None, "")}
+
+# %% ../../nbs/api/data/dicom.ipynb #e35eba82
+def declares_burned_in(path: Path) -> bool:
+    "Whether a file is DICOM with `BurnedInAnnotation` set to YES."
+    import pydicom
+
+    with contextlib.suppress(InputError, OSError), _discreet():  # a file that cannot be read is not shown either
+        header = pydicom.dcmread(path, force=True, stop_before_pixels=True, specific_tags=["BurnedInAnnotation"])
+        return str(header.get("BurnedInAnnotation", "")).strip().upper() == "YES"
+    return False
 
 # %% ../../nbs/api/data/dicom.ipynb #09acb76a
 def _levels(header: Any, white: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -17,38 +18,61 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..common.extras import Unavailable
+from ..common.extras import FAILED_DOWNLOADS, Unavailable
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, progress, say
-from .cache import Slots, Source, cache_folder
+from .cache import CACHE_FORMAT, Slots, Source, cache_folder
 from .images import opened_rgb
 from ..options.data import ENCODER
 
 # %% auto #0
-__all__ = ['GRID', 'ENCODER_FORMAT', 'from_hub', 'load_encoder', 'why_no_encoder', 'objectness', 'object_masks', 'originals',
-           'embedding_slots', 'filled', 'Encoded']
+__all__ = ['REVISIONS', 'GRID', 'ENCODER_FORMAT', 'from_hub', 'load_encoder', 'why_no_encoder', 'objectness', 'object_masks',
+           'originals', 'embedding_slots', 'filled', 'Encoded']
 
 # %% ../../nbs/api/data/encoder.ipynb #3c294155
-def from_hub(repository: str, files: Sequence[str], cache: Path) -> Path:
-    "The folder with these `files` of a model, which are downloaded if the cache lacks them."
+REVISIONS = {  # so that a change upstream changes no finding
+    f"timm/{ENCODER}": "4610ca143709d58a633b6397a74412c2c3842454",
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+}
+
+# %% ../../nbs/api/data/encoder.ipynb #dfa69353
+def _downloaded(repository: str, files: Sequence[str], folder: Path) -> list[Path]:
+    "The paths of a model's `files`, which are downloaded into `folder` if it lacks them."
     from huggingface_hub import hf_hub_download
 
-    def fetch(**options: Any) -> Path:
-        paths = [hf_hub_download(repository, name, cache_dir=cache / "encoder", **options) for name in files]
-        return Path(paths[0]).parent
-
+    fetch = functools.partial(hf_hub_download, repository, cache_dir=folder, revision=REVISIONS.get(repository))
     with contextlib.suppress(OSError):
-        return fetch(local_files_only=True)
-    if not os.environ.get("SHORTCUTLOC_OFFLINE"):
-        say(f"Downloading {repository} to {cache / 'encoder'}.")
-        with contextlib.suppress(Exception):
-            return fetch()
+        return [Path(fetch(name, local_files_only=True)) for name in files]
+    cause = FAILED_DOWNLOADS.get(repository, "SHORTCUTLOC_OFFLINE is set")
+    if not os.environ.get("SHORTCUTLOC_OFFLINE") and repository not in FAILED_DOWNLOADS:
+        say(f"Downloading {repository} to {folder}.")
+        try:
+            return [Path(fetch(name)) for name in files]
+        except Exception as error:  # the hub's client, the network and the disk each have their own kinds
+            first = error.__cause__ or error
+            cause = FAILED_DOWNLOADS[repository] = f"{type(first).__name__}: {' '.join(str(first).split())[:200]}"
     raise Unavailable(
-        f"The encoder {repository} is not in the cache, and was not downloaded. Run this once with a network, "
-        "or copy the cache's folder encoder/ from a machine that has it."
+        f"The encoder {repository} is not in the cache, and was not downloaded ({cause}). For a machine with no "
+        "network, copy the cache's folder encoder/ from one that has it."
     )
+
+# %% ../../nbs/api/data/encoder.ipynb #3e0a7d7f
+def from_hub(repository: str, files: Sequence[str], cache: Path) -> Path:
+    "The folder with these `files` of a model, which are downloaded if the cache lacks them."
+    paths = _downloaded(repository, files, cache / "encoder")
+    for path in paths:
+        try:
+            if path.suffix == ".json":
+                json.loads(path.read_bytes())
+            else:
+                safe_open(path, "pt")
+        except (SafetensorError, ValueError) as error:
+            remedy = f"Delete {path.parents[2]}, and it is downloaded again"
+            raise InputError(f"The encoder's file {path.name} is damaged ({error}). {remedy}.") from None
+    return paths[0].parent
 
 # %% ../../nbs/api/data/encoder.ipynb #55903c1f
 GRID = 12
@@ -141,7 +165,7 @@ def originals(source: Source, rows: np.ndarray, side: int) -> Tensor:
 
 def embedding_slots(source: Source, what: object, count: int, *shape: int) -> Slots:
     "A place in the cache for `what` is computed from these images."
-    name = digest(ENCODER_FORMAT, what, source.images.key, source.white)
+    name = digest(ENCODER_FORMAT, CACHE_FORMAT, what, source.images.key, source.images.like_viewer, source.white)
     folder = cache_folder(source.cache) / "embeddings" / name if source.images.key else None
     return Slots(folder, count, shape, np.float16)
 

@@ -19,7 +19,7 @@ from ..common.messages import InputError, flag, some, warn
 from .columns import Columns
 from .images import EXTENSIONS, file_images, files_under, is_hidden, is_image, join_images, printable
 from .readers import Listing, unsaved_sheet
-from .tables import SPLIT_NAMES, TABLE_SUFFIXES, table_kind
+from .tables import SPLIT_NAMES, TABLE_SUFFIXES, split_in_name, table_kind
 
 # %% auto #0
 __all__ = ['subfolders', 'split_folders', 'NoClasses', 'read_folders', 'read_pairs']
@@ -31,8 +31,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 # %% ../../nbs/api/data/folders.ipynb #a7c012ba
 def _named_splits(names: Iterable[str]) -> dict[str, str]:
-    words = {name: {SPLIT_NAMES.get(w) for w in re.findall("[a-z]+", name.casefold())} - {None} for name in names}
-    return {name: str(*found) for name, found in words.items() if len(found) == 1}
+    return {name: split for name in names if (split := split_in_name(name))}
 
 # %% ../../nbs/api/data/folders.ipynb #9fb073d7
 def _as_splits(names: Iterable[str]) -> dict[str, str]:

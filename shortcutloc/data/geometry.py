@@ -19,10 +19,11 @@ from torch import Tensor
 from ..common.cards import Card, Size, sides, size_of
 from ..common.messages import InputError, flag
 from .cache import to_device
+from .images import as_stored
 from ..options.data import mean_and_sd
 
 # %% auto #0
-__all__ = ['resize', 'cut', 'centre_boxes', 'as_images', 'transformed', 'View']
+__all__ = ['resize', 'blur', 'cut', 'centre_boxes', 'as_images', 'transformed', 'View']
 
 # %% ../../nbs/api/data/geometry.ipynb #ed03bbf2
 def resize(pixels: Tensor, size: int | tuple[int, int], antialias: bool = True) -> Tensor:
@@ -32,13 +33,22 @@ def resize(pixels: Tensor, size: int | tuple[int, int], antialias: bool = True) 
         return pixels
     return F.interpolate(pixels, shape, mode="bilinear", antialias=antialias and max(pixels.shape[2:]) > min(shape))
 
+# %% ../../nbs/api/data/geometry.ipynb #6721f7f2
+def blur(pixels: Tensor, times: int = 1) -> Tensor:
+    "A batch with the mean of each pixel's 3 x 3 neighbourhood, taken so many `times`."
+    for _ in range(times):
+        padded = F.pad(pixels, (1, 1, 1, 1), mode="replicate")
+        rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
+        pixels = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
+    return pixels
+
 # %% ../../nbs/api/data/geometry.ipynb #077a529a
 def cut(pixels: Tensor, boxes: np.ndarray, shape: Sequence[int]) -> Tensor:
     "Cut one box from each image. A box is its centre x and y, width and height, in shares; a negative width flips."
     x, y, width, height = boxes.T
     zero = np.zeros_like(x)
     theta = np.stack([width, zero, 2 * x - 1, zero, height, 2 * y - 1], 1).reshape(-1, 2, 3).astype(np.float32)
-    grid = F.affine_grid(to_device(theta, pixels.device), [len(pixels), 3, *shape], align_corners=False)
+    grid = F.affine_grid(to_device(theta, pixels.device), [len(pixels), pixels.shape[1], *shape], align_corners=False)
     return F.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
 
 # %% ../../nbs/api/data/geometry.ipynb #d2e3741b
@@ -56,7 +66,7 @@ def as_images(pixels: Tensor) -> list[Image.Image]:
 def transformed(transform: Callable[[Image.Image], Any], images: Iterable[Image.Image]) -> Tensor:
     "The model's inputs for some images."
     try:
-        inputs = torch.stack([torch.as_tensor(transform(image)) for image in images]).float()
+        inputs = torch.stack([torch.as_tensor(transform(as_stored(image))) for image in images]).float()
     except InputError:
         raise
     except Exception as error:

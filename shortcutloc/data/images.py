@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import ExifTags, Image, ImageOps, ImageSequence
 from torch import Tensor
 
 from ..common.hashing import digest
@@ -26,9 +26,9 @@ from ..common.messages import InputError
 from .dicom import DICOM_SUFFIXES, is_dicom, open_dicom
 
 # %% auto #0
-__all__ = ['MAX_PIXELS', 'EXTENSIONS', 'RawImages', 'open_image', 'stamp', 'is_hidden', 'files_under', 'is_image', 'images_under',
-           'printable', 'file_images', 'to_image', 'array_images', 'join_images', 'is_deep', 'deep_values', 'survey',
-           'white_level', 'to_rgb', 'opened_rgb']
+__all__ = ['MAX_PIXELS', 'EXTENSIONS', 'RawImages', 'open_image', 'why_unidentified', 'stamp', 'is_hidden', 'files_under',
+           'is_image', 'images_under', 'printable', 'file_images', 'to_image', 'array_images', 'join_images',
+           'turned_back', 'as_stored', 'is_deep', 'deep_values', 'survey', 'white_level', 'to_rgb', 'opened_rgb']
 
 # %% ../../nbs/api/data/images.ipynb #d174af3a
 MAX_PIXELS = 50_000_000
@@ -56,6 +56,7 @@ class RawImages:
     key: str | None = None  # None: they are in memory already, and are not cached
     shape: tuple[int, int] | None = None  # height and width, where all have the same
     paths: Sequence[Path] | None = None
+    like_viewer: bool = False  # whether they are read as `to_rgb` describes it
 
 # %% ../../nbs/api/data/images.ipynb #3bc4b695
 def _with_low_bytes(image: Any, opened: Callable[[], Any]) -> Image.Image:
@@ -99,6 +100,18 @@ def open_image(source: Path | bytes) -> Image.Image:
     image = _one_page(image) if image.format == "TIFF" else image
     return _with_low_bytes(image, opened) if image.format in ("PNG", "TIFF") and image.tile else image
 
+# %% ../../nbs/api/data/images.ipynb #95a24f51
+def why_unidentified(path: Path) -> str:
+    "The cause, for a message."
+    if path.suffix.lower() not in EXTENSIONS:
+        kind = "".join(path.suffixes[-2:]) if path.suffix.lower() == ".gz" else path.suffix
+        return f"the format {kind or 'of this file'} is not read; save each 2-D image as PNG, TIFF or DICOM"
+    with path.open("rb") as file:
+        start = file.read(256).lstrip()
+    if start.startswith(b"<"):
+        return "not an image but a web page, as a failed download leaves it"
+    return f"not an image in the format {path.suffix}" if start else "an empty file, and not an image"
+
 # %% ../../nbs/api/data/images.ipynb #79d4b9be
 def stamp(path: Path) -> tuple[str, int, int, int, int]:
     "What tells that a file has changed. A missing file is reported if it is used."
@@ -111,7 +124,7 @@ def stamp(path: Path) -> tuple[str, int, int, int, int]:
 # %% ../../nbs/api/data/images.ipynb #047e8998
 def is_hidden(name: str) -> bool:
     "Whether a file or folder is passed over."
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name in ("__MACOSX", "mlruns")
 
 # %% ../../nbs/api/data/images.ipynb #62ee84fc
 def files_under(folder: Path) -> list[Path]:
@@ -193,6 +206,40 @@ def join_images(parts: Sequence[RawImages]) -> RawImages:
         paths if len(paths) == starts[-1] else None,
     )
 
+# %% ../../nbs/api/data/images.ipynb #c061eafd
+_UNDO = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+
+
+def _orientation(image: Image.Image) -> int:
+    "The value of the EXIF tag, which is 1 for an upright image."
+    return image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
+
+
+def turned_back(upright: Image.Image, exif: Image.Exif) -> Image.Image:
+    "An upright image, turned as a file with these tags stores it."
+    undo = _UNDO.get(exif.get(ExifTags.Base.Orientation, 1))
+    return upright if undo is None else upright.transpose(undo)
+
+
+def as_stored(upright: Image.Image) -> Image.Image:
+    'An image of `to_rgb`, as `Image.open(file).convert("RGB")` would give it.'
+    if "stored_exif" not in upright.info:
+        return upright
+    exif = Image.Exif()
+    exif.load(upright.info["stored_exif"])
+    stored = turned_back(upright, exif)
+    stored.info["exif"] = upright.info["stored_exif"]
+    vars(stored)["_exif"] = None  # Pillow has the upright image's tags at hand
+    return stored
+
 # %% ../../nbs/api/data/images.ipynb #5c03a5e1
 def is_deep(image: Image.Image) -> bool:
     "Whether an image has more than 8 bits."
@@ -216,11 +263,12 @@ def _peak_without_outliers(values: np.ndarray) -> float:
 
 # %% ../../nbs/api/data/images.ipynb #9c216fde
 def survey(image: Image.Image) -> np.ndarray:
-    "Height and width as shown, and a deep image's brightest value without and with outliers (-1 for an 8-bit one)."
+    """Five numbers: the height and the width as shown, a deep image's brightest value without and with outliers
+    (-1 for an 8-bit one), and whether an EXIF tag turns it."""
     width, height = image.size
     if width * height > MAX_PIXELS:
         raise InputError(f"{width} x {height} pixels is past the limit of {MAX_PIXELS:,}; shrink it")
-    if "exif" in image.info and image.getexif().get(0x0112) in (5, 6, 7, 8):
+    if _orientation(image) in (5, 6, 7, 8):
         width, height = height, width
     peaks = -1.0, -1.0
     if is_deep(image):
@@ -228,7 +276,7 @@ def survey(image: Image.Image) -> np.ndarray:
         if not (values.min() >= 0 and values.max() <= 65535):
             raise InputError("values outside 0 to 65,535; window it to 8 or 16 bits")
         peaks = _peak_without_outliers(values), float(values.max())
-    return np.array([height, width, *peaks], np.float32)
+    return np.array([height, width, *peaks, _orientation(image) in _UNDO], np.float32)
 
 # %% ../../nbs/api/data/images.ipynb #210bb46b
 def white_level(peak: float) -> int:
@@ -236,8 +284,11 @@ def white_level(peak: float) -> int:
     return next(level for level in (1, 255, 1023, 4095, 16383, 65535) if peak <= level)
 
 # %% ../../nbs/api/data/images.ipynb #95e90b05
-def to_rgb(image: Image.Image, white: int = 65535) -> Image.Image:
-    "The image as a viewer shows it: upright, 8-bit RGB, with transparent parts white."
+def to_rgb(image: Image.Image, white: int = 65535, like_viewer: bool = False) -> Image.Image:
+    """The image upright and as 8-bit RGB.
+
+    `like_viewer` is for a model whose card says so: what is transparent is white, and `as_stored` does nothing."""
+    stored_exif = image.info["exif"] if _orientation(image) in _UNDO and not like_viewer else None
     image = ImageOps.exif_transpose(image)
     if is_deep(image):
         alpha = image.getchannel("A") if image.mode == "RGBA" else None
@@ -245,8 +296,14 @@ def to_rgb(image: Image.Image, white: int = 65535) -> Image.Image:
         if alpha:
             image.putalpha(alpha)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        image = image.convert("RGBA")
+        colours = np.asarray(image)[..., :3]
+        if like_viewer or (colours == colours[0, 0]).all():
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    image = image.convert("RGB")
+    if stored_exif:
+        image.info["stored_exif"] = stored_exif
+    return image
 
 # %% ../../nbs/api/data/images.ipynb #8372851e
 def opened_rgb(images: RawImages, row: int, white: int = 65535) -> Image.Image:
@@ -254,6 +311,6 @@ def opened_rgb(images: RawImages, row: int, white: int = 65535) -> Image.Image:
     try:
         image = images.open(row)
         with image if images.paths else contextlib.nullcontext():
-            return to_rgb(image, white)
+            return to_rgb(image, white, images.like_viewer)
     except OSError as error:
         raise InputError(f"{images.names[row]} cannot be read ({error}). Mend or remove it.") from error

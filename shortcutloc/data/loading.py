@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,6 +28,7 @@ from ..common.user_code import code_fingerprint, is_code, load_code
 from .boxes import box_arrays, refuse_boxes
 from .cache import Source
 from .catalogue import DataSet, find_data, full_path
+from .copies import find_copies, without_copies
 from .geometry import View, transformed
 from .images import RawImages, images_under, opened_rgb, white_level
 from .inferred import FOUND, TEXT, with_inferred
@@ -37,7 +38,7 @@ from .pairs import Data, Images, Painter, Pairs, association, with_frames
 from .readers import Listing
 from .selection import select
 from .skews import Background, Custom, Skew, SkewChoice, SkewContext, paint_all, parse_skews
-from .splitting import check_copies, find_copies, without_copies
+from .splitting import check_copies
 from .swaps import SwappedBackground, SwapSkew
 from .tables import plain_numbers
 from ..options.data import DataOptions
@@ -128,9 +129,25 @@ def _find_masks(folder: Path | None, listing: Listing) -> list[Path] | None:
         return None
     if not listing.images.paths or listing.root is None:
         raise InputError(f"{flag('masks')} are matched to image files by name, and this data has no such files.")
-    masks = {path.with_suffix(""): path for path in images_under(folder)}
-    wanted = [folder / os.path.relpath(path, listing.root) for path in listing.images.paths]
-    return [masks.get(path.with_suffix(""), path.with_suffix(".png")) for path in wanted]
+    masks = {path.relative_to(folder).with_suffix("").parts: path for path in images_under(folder)}
+
+    def mask_of(image: Path) -> Path:
+        if image.is_relative_to(root):
+            below = image.relative_to(root)
+            if mask := masks.get(below.with_suffix("").parts):
+                return mask
+        else:
+            below = Path(image.name)
+        parts = image.with_suffix("").parts
+        endings = (parts[start:] for start in range(len(parts)))
+        return next((masks[each] for each in endings if each in masks), folder / below.with_suffix(".png"))
+
+    root = listing.root
+    found = [mask_of(image) for image in listing.images.paths]
+    uses = Counter(found)
+    if shared := [mask for mask in masks.values() if uses[mask] > 1]:
+        raise InputError(f"These masks fit more than one image: {some(shared, 3)}. Put them in their images' folders.")
+    return found
 
 # %% ../../nbs/api/data/loading.ipynb #4ab1074b
 def _setting(
@@ -199,7 +216,8 @@ def _painted(images: Images, chunk: int = 64) -> str:
 def _input_marks(splits: Mapping[str, Pairs], skews: Sequence[Skew]) -> list[Any]:
     view, source = splits["test"].clean.view, splits["test"].clean.source
     if view.transform:
-        return [code_fingerprint(view.transform), _tried(view.transform, source.images).numpy().round(3) + 0.0]
+        marks = [code_fingerprint(view.transform), _tried(view.transform, source.images).numpy().round(3) + 0.0]
+        return [*marks, "as stored"] if source.turned.any() and not source.images.like_viewer else marks
     streams = [pairs.fully_skewed for pairs in splits.values()]
     if all(isinstance(skew, SwapSkew) for skew in skews):  # a swap adds no colour, and may be slow
         streams = [replace(images, paint=None) for images in streams]
@@ -251,9 +269,6 @@ def _association_note(table: pd.DataFrame, split: str, splits: Mapping[str, Pair
     imposed = f"{association(splits[split].skewed.labels, splits[split].skewed.attributes):.2f}"
     imposed = "" if skew in ("none", "pairs") else f"; imposed by the skew: {imposed}"
     return f"Class-attribute association (Cramér's V, 0 to 1) found in the data: {found}{imposed}."
-
-# %% ../../nbs/api/data/loading.ipynb #72c91784
-import shortcutloc.data.swaps  # noqa: E402, F401 (it registers its skews)
 
 # %% ../../nbs/api/data/loading.ipynb #7b05f7e8
 def _choices(found: DataSet, options: DataOptions, scoring: bool) -> list[SkewChoice]:
@@ -318,7 +333,7 @@ def read_data(
     given: DataOptions,
     scoring: bool = False,  # Then it has only a test set
     boxes: bool = True,
-    auditing: bool = False,  # Then copies across the splits pass
+    auditing: bool = False,  # Then copies across the splits pass, and so does a test split that lacks a class
     card: Card | None = None,  # What the model's files state, for the options that were not given
 ) -> Data:
     "The data that the options describe."
@@ -328,7 +343,9 @@ def read_data(
     if not boxes:
         refuse_boxes(found.listing)
     selecting = options.part(DataOptions, attribute=None) if inferring else options
-    found = replace(found, listing=select(found.listing, selecting, notes, scoring, card))
+    listing = select(found.listing, selecting, notes, scoring, card, auditing)
+    listing = replace(listing, images=replace(listing.images, like_viewer=card.reading == "viewer"))
+    found = replace(found, listing=listing)
     dropped = find_copies(found.listing, options) if options.drop_copies and not scoring else None
     if dropped is not None:
         found = replace(found, listing=without_copies(found.listing, dropped, notes))

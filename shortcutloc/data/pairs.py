@@ -23,10 +23,12 @@ from ..common.hashing import rng_for
 from ..common.messages import progress, some
 from ..common.settings import Settings
 from .cache import Source, cache_folder, decode
+from .copies import find_copies
+from .dicom import DICOM_SUFFIXES, declares_burned_in
 from .geometry import View, as_images, transformed
-from .images import opened_rgb
+from .images import EXTENSIONS, opened_rgb
 from .readers import Listing
-from .splitting import find_copies, stratified_order
+from .splitting import stratified_order
 from ..options.data import DataOptions
 
 # %% auto #0
@@ -236,6 +238,14 @@ class Data:
     def copies(self) -> pd.DataFrame:
         "The table of `find_copies` for the data as it was given."
         return find_copies(self.listing, self.options) if self.dropped is None else self.dropped
+
+    @cached_property
+    def burned_in(self) -> bool:
+        "Whether any of its files is DICOM that declares burned-in text."
+        paths = self.listing.images.paths
+        files = [paths[row] for row in self.listing.table.index] if paths else []
+        plain = EXTENSIONS - DICOM_SUFFIXES
+        return any(declares_burned_in(file) for file in files if file.suffix.lower() not in plain)
 
     def describe(self, images: Images) -> pd.DataFrame:
         "For each of a test set's images: its `file`, `label` and `attribute` by name, and the number of its `unit`."

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 import threading
 import unicodedata
 from collections import defaultdict
@@ -96,6 +97,17 @@ def _endings(paths: Sequence[Path], root: Path) -> dict[str, list[Path]]:
                 found[ending].append(path)
     return found
 
+# %% ../../nbs/api/data/readers.ipynb #416ff746
+def _by_longest_ending(keys: Sequence[str], endings: Mapping[str, list[Path]]) -> list[list[Path]]:
+    "For each folded name, the files that fit it."
+    found: list[tuple[tuple[str, ...], list[Path]]] = []
+    for parts in (tuple(key.split("/")) for key in keys):
+        fits = ((parts[:start], "/".join(parts[start:])) for start in range(len(parts)))
+        lost, ending = next(((lost, ending) for lost, ending in fits if ending in endings), (parts, ""))
+        found.append((lost, endings.get(f"/{ending}") or endings.get(ending, []) if lost else endings.get(ending, [])))
+    starts = {lost for lost, paths in found if paths}
+    return [[] if any(lost[:end] in starts for end in range(len(lost))) else paths for lost, paths in found]
+
 # %% ../../nbs/api/data/readers.ipynb #1eb5dbc8
 _FEW_FOLDERS = 4  # more may be one for each patient, and a note does not name those
 
@@ -109,8 +121,12 @@ def _find_files(
         return stated
     keys = [posixpath.normpath(_folded(name)) for name in names]
     found = [paths or below().get(f"/{key}", []) for paths, key in zip(found, keys)]
-    if not any(found) and any(found := [below().get(key, []) for key in keys]):
-        folders = sorted({printable(paths[0].parent.relative_to(root)) for paths in found if paths})
+    outside = re.compile(r"/|\.\./|[a-z]:/")
+    none_here = not any(found)
+    sought = [row for row, key in enumerate(keys) if not found[row] and (none_here or outside.match(key))]
+    fitting = dict(zip(sought, _by_longest_ending([keys[row] for row in sought], below())))
+    found = [fitting.get(row, paths) for row, paths in enumerate(found)]
+    if folders := sorted({printable(paths[0].parent.relative_to(root)) for paths in fitting.values() if paths}):
         few = len(folders) <= _FEW_FOLDERS
         notes.append(
             f"The images were found below the root, in {some(folders) if few else f'{len(folders):,} folders'}."
@@ -118,20 +134,28 @@ def _find_files(
     if twice := [f"{name} ({some(paths, 2)})" for name, paths in zip(names, found) if len(paths) > 1]:
         remedy = f"Give their own folder as {flag('root')}, or write the paths in the table"
         raise InputError(f"{len(twice):,} names fit more than one file: {some(twice, 3)}. {remedy}.")
-    if lost := [path for path, paths in zip(stated, found) if not paths]:
+    if lost := [name for name, paths in zip(names, found) if not paths]:
         remedy = f"Give their folder with {flag('root')}" if len(lost) == len(found) else "Mend or delete those rows"
-        raise InputError(f"{len(lost):,} files that the table names are missing: {some(lost)}. {remedy}.")
+        raise InputError(f"{len(lost):,} files that the table names are missing from {root}: {some(lost)}. {remedy}.")
+    spellings = defaultdict(set)
+    for row, (path,) in fitting.items():
+        spellings[path].add(keys[row].removesuffix(path.suffix.lower()))
+    if shared := [some(sorted(each), 2) for each in spellings.values() if len(each) > 1]:
+        raise InputError(
+            f"These names differ, and fit one and the same file below {root}: {shared[0]}. Mend the table."
+        )
     return [paths[0] for paths in found]
 
 # %% ../../nbs/api/data/readers.ipynb #0751734a
-def _file_column(sheet: Sheet, given: str | None, below: Callable[[], dict[str, list[Path]]]) -> str:
+def _file_column(sheet: Sheet, given: str | None, root: Path, below: Callable[[], dict[str, list[Path]]]) -> str:
     heads = {name: cells[:20].tolist() for name, cells in sheet.cells.items()}
     fitting = [name for name, cells in heads.items() if any(Path(c).suffix.lower() in EXTENSIONS for c in cells)]
     if not fitting and not given:
         unique = [name for name, cells in heads.items() if len(set(cells)) == len(cells)]
         words = [name for name, cells in heads.items() if not all(map(str.isdecimal, cells))]
         ids = [name for name in heads if name in unique + words and all(_folded(c) in below() for c in heads[name])]
-        fitting = [name for name in ids if name in unique] or ids
+        files = [name for name, cells in heads.items() if all(os.path.isfile(root / cell) for cell in cells)]
+        fitting = [name for name in ids if name in unique] or ids or files
     folded = [name.casefold() for name in fitting]
     file = find_column(sheet.cells.columns, given, [name for name in folded if name in FILE_NAMES] or folded, "file")
     if file is None:
@@ -179,7 +203,7 @@ def read_file_table(path: Path, columns: Columns, root: Path | None = None) -> L
     sheet = read_table(path, columns.label)
     sheet = replace(sheet, cells=columns.kept(sheet.cells, notes))
     table = columns.pick(sheet.cells, notes).reset_index(drop=True)
-    sheet = replace(sheet, file=_file_column(sheet, columns.file, below))
+    sheet = replace(sheet, file=_file_column(sheet, columns.file, folder, below))
     paths = _find_files(sheet.cells[sheet.file], folder, below, notes)
     table, sheet, paths = _row_per_image(table, sheet, paths, notes)
     return Listing(table, file_images(paths), columns.flags(sheet.cells), folder, sheet=sheet, notes=notes)

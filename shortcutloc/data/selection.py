@@ -241,7 +241,12 @@ def _in_model_order(classes: list[str], card: Card, options: DataOptions, scorin
 
 # %% ../../nbs/api/data/selection.ipynb #fb98ec11
 def select(
-    listing: Listing, options: DataOptions, notes: list[str], scoring: bool = False, card: Card | None = None
+    listing: Listing,
+    options: DataOptions,
+    notes: list[str],
+    scoring: bool = False,
+    card: Card | None = None,
+    auditing: bool = False,
 ) -> Listing:
     "The listing with its labels, classes and splits as `options` want them."
     listing, *others = _labelled([listing, *([] if options.test is None else [other_test(options)])], options, notes)
@@ -255,6 +260,9 @@ def select(
     ordered = [name for name in listing.classes or () if scoring or name in present]
     classes = [*ordered, *(name for name in present if name not in ordered)]
     classes = _in_model_order(classes, card, options, scoring) if card and card.classes else classes
-    table = for_scoring(listing.table, notes) if scoring else with_splits(listing.table, options.data_seed, notes)
+    if scoring:
+        table = for_scoring(listing.table, notes)
+    else:
+        table = with_splits(listing.table, options.data_seed, notes, tested=not auditing)
     table = with_validation(table, options.data_seed, notes) if options.hold_out and not scoring else table
     return replace(listing, table=table, classes=classes)

@@ -22,11 +22,12 @@ from ..common.hashing import digest, rng_for
 from ..common.messages import InputError, flag, some
 from .cache import cache_folder
 from .encoder import ENCODER_FORMAT, load_encoder
+from .geometry import blur
 from .pairs import Images
 from .skews import SKEWS, Background, Skew, SkewContext, parse_skews
 
 # %% auto #0
-__all__ = ['Move', 'Rect', 'Border', 'move_background', 'swap', 'blur', 'move_texture', 'move_colours', 'SwapSkew', 'Region',
+__all__ = ['Move', 'Rect', 'Border', 'move_background', 'swap', 'move_texture', 'move_colours', 'SwapSkew', 'Region',
            'BorderSkew', 'SwappedBackground', 'Palette', 'Grain', 'moves_of', 'fresh_pairs']
 
 # %% ../../nbs/api/data/swaps.ipynb #730501ef
@@ -94,13 +95,6 @@ def swap(moves: Sequence[Move], pixels: Tensor, sources: Tensor, *masks: Callabl
     for move in moves:
         pixels = move(pixels, sources, *(mask() for mask in masks if move is move_background))
     return pixels
-
-# %% ../../nbs/api/data/swaps.ipynb #65dd77c0
-def blur(pixels: Tensor) -> Tensor:
-    "The mean of each pixel's 3 x 3 neighbourhood."
-    padded = F.pad(pixels, (1, 1, 1, 1), mode="replicate")
-    rows = padded[..., :-2, :] + padded[..., 1:-1, :] + padded[..., 2:, :]
-    return (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9
 
 # %% ../../nbs/api/data/swaps.ipynb #6c568072
 def move_texture(pixels: Tensor, sources: Tensor) -> Tensor:

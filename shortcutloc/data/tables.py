@@ -29,7 +29,7 @@ from .images import EXTENSIONS
 
 # %% auto #0
 __all__ = ['LABEL_NAMES', 'FILE_NAMES', 'TABLE_SUFFIXES', 'DAMAGED', 'SPLIT_NAMES', 'Sheet', 'table_kind', 'as_text',
-           'plain_numbers', 'values_of', 'read_table', 'copy_table', 'find_column', 'split_names']
+           'plain_numbers', 'values_of', 'read_table', 'copy_table', 'find_column', 'split_in_name', 'split_names']
 
 # %% ../../nbs/api/data/tables.ipynb #05054c94
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
@@ -262,14 +262,50 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 
+# %% ../../nbs/api/data/tables.ipynb #c20e98cc
+def split_in_name(name: str) -> str | None:
+    "The one split that the words of a name mention, if there is just one."
+    splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.casefold()) if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else None
 
-def split_names(column: pd.Series) -> pd.Series:
-    "A column of splits as train, val and test."
+# %% ../../nbs/api/data/tables.ipynb #80162b11
+_EVEN_FOLDS = 1.1  # the largest fold over the smallest, at most
+
+
+def _meanings(values: pd.Series, name: str) -> dict[str, str | None]:
+    "The split that each value of the column `name` stands for, or None where that is not clear."
+    sizes = values.value_counts()
+    if set(sizes.index) == {"0", "1", "2"}:
+        even = sizes.max() <= _EVEN_FOLDS * sizes.min() and "split" not in name.casefold()
+        if not even and "fold" not in name.casefold():
+            return {"0": "train", "1": "val", "2": "test"}
+    if marked := split_in_name(name):
+        rest = "test" if marked == "train" else "train"
+        flags = dict.fromkeys(["1", "true", "yes"], marked) | dict.fromkeys(["0", "false", "no"], rest)
+        if set(sizes.index) <= flags.keys():
+            return {value: flags[value] for value in sizes.index}
+    return {value: split_in_name(value) for value in sizes.index}
+
+# %% ../../nbs/api/data/tables.ipynb #84ebb6b1
+def split_names(column: pd.Series, name: str, held_out: str | None, notes: list[str]) -> pd.Series:
+    "The column `name` as train, val and test. `held_out` names the values that are the test set, joined by `|`."
     column = plain_numbers(column)
-    names = {"0": "train", "1": "val", "2": "test"} if set(column) == {"0", "1", "2"} else SPLIT_NAMES
-    named = column.str.casefold().map(names)
-    if named.isna().any():
-        odd = column[named.isna()].drop_duplicates()
+    values = column.str.casefold()
+    if held_out is not None:
+        wanted = plain_numbers(pd.Series([each.strip() for each in held_out.split("|")]))
+        chosen = [choose(each, column.unique(), f"value of the column {name}").casefold() for each in wanted]
+        notes.append(f"The rows with {name} {' or '.join(chosen)} are the test split, and the rest are for training.")
+        return values.isin(chosen).map({True: "test", False: "train"})
+    meanings = _meanings(values, name)
+    splits = values.map(meanings)
+    if splits.isna().any():
+        odd = column[splits.isna()].drop_duplicates()
         found = some(f"'{value}' (line {line})" for line, value in odd.items())
-        raise InputError(f"The split column holds {found}. Use train, val and test, or all of 0, 1 and 2.")
-    return named
+        remedy = (
+            f"Use train, val and test, or say which value is held out, as in {flag('split', f'{name}={odd.iloc[0]}')}"
+        )
+        raise InputError(f"The split column holds {found}. {remedy}.")
+    if not meanings.keys() <= SPLIT_NAMES.keys():
+        read = some(f"{value} is {split}" for value, split in sorted(meanings.items()))
+        notes.append(f"In the column {name}, {read}.")
+    return splits

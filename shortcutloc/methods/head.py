@@ -22,8 +22,8 @@ from ..data.pairs import Images
 from ..data.splitting import stratified_order
 from .jobs import METHODS, Job, Method
 from .losses import even_subset, missing_groups
-from ..models.outputs import all_outputs
-from ..training.evaluation import eval_batch, evaluating
+from ..models.outputs import all_outputs, evaluating
+from ..training.evaluation import eval_batch
 from ..training.hardware import autocast
 
 # %% auto #0
@@ -34,6 +34,8 @@ def last_linear(network: nn.Sequential, classes: int) -> nn.Linear | None:
     "The layer that gives the class scores, if it is linear and has a bias."
     layers = [layer for layer in network[-1].modules() if list(layer.parameters(recurse=False))]
     if not layers or not isinstance(head := layers[-1], nn.Linear) or head.bias is None:
+        return None
+    if not isinstance(head.weight, nn.Parameter):  # it is computed, as under weight normalization
         return None
     with all_outputs(network) as finding:
         fits = finding is not None or head.out_features == classes or (head.out_features, classes) == (1, 2)

@@ -72,7 +72,7 @@ class Job:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     clusters: np.ndarray | None = None  # the number of each image's group, such as its patient, if there are groups
     asked: Callable[[], Asked] = lambda: Asked()  # gives the user's trained model, if there is one
-    has_objects: Callable[[], bool] = lambda: False  # whether the images' masks can be had
+    objects: Callable[[], str] = str  # what the images' masks depend on; empty if there are none
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

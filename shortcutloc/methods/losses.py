@@ -19,7 +19,7 @@ from ..common.hashing import rng_for
 from ..common.messages import InputError
 from ..data.pairs import Images
 from .jobs import METHODS, Job, Method
-from ..training.evaluation import evaluating
+from ..models.outputs import evaluating
 from ..training.hardware import seeded
 from ..training.loop import Batch, Objective
 

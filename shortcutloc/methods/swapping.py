@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from ..common.hashing import derive_seed
 from ..cues.cue import Asked
 from ..cues.relied import measured_parts, most_relied
 from ..cues.sample import draw_sample
@@ -16,6 +17,7 @@ from ..cues.swaps import find_cues
 from ..data.swaps import fresh_pairs, moves_of
 from .jobs import METHODS, Job, Method
 from .losses import even_weights
+from ..options.data import ENCODER
 
 # %% auto #0
 __all__ = ['Transplanting', 'Swapping']
@@ -50,13 +52,17 @@ class Swapping(Method):
 
     first: float = 0.2  # the first network's share of the epochs
 
+    def revision(self, job: Job) -> int:
+        "0 with the default encoder's masks or with none, and else a number that follows the masks."
+        return 0 if job.objects() in ("", ENCODER) else derive_seed(job.objects())
+
     def fit(self, job: Job) -> nn.Sequential:
         if (asked := job.asked()).network is None:
             first = job.train(phase="initial", epochs=max(1, round(self.first * job.recipe.epochs)))
             asked = Asked(first, "a first network")
         with job.timing("cleaning"):
             search = find_cues(draw_sample(job.images, job.clusters, job.seed), asked)
-            relied = most_relied(search, measured_parts(search, job.has_objects()))
+            relied = most_relied(search, measured_parts(search, bool(job.objects())))
         if not relied.skew:
             job.idle = relied.evidence
             return job.train()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,21 +53,30 @@ class JTT(Method):
         return job.train(weights=_upweighted(scores, job.images.labels, self.upweight))
 
 # %% ../../nbs/api/methods/two_stage.ipynb #b65cbae8
-def _as_map(tokens: Tensor) -> Tensor:
+def _token_grid(count: int, grid: Sequence[int]) -> tuple[int, int]:
+    "The rows and columns of `count` tokens: the `grid` of their patches, or the largest of its shape that they fill."
+    height, width = grid
+    if count >= height * width:
+        return height, width
+    return math.isqrt(count * height // width), math.isqrt(count * width // height)
+
+
+def _as_map(tokens: Tensor, grid: Sequence[int]) -> Tensor:
     "Tokens, in a row after any class token or in a grid, as (N, channels, h, w)."
     if tokens.ndim == 3:
-        side = math.isqrt(tokens.shape[1])
-        tokens = tokens[:, -side * side :].unflatten(1, (side, side))
+        height, width = _token_grid(tokens.shape[1], grid)
+        tokens = tokens[:, -height * width :].unflatten(1, (height, width))
     return tokens.permute(0, 3, 1, 2)
 
 # %% ../../nbs/api/methods/two_stage.ipynb #848f33de
 class _Maps(TorchFunctionMode):
     "Keeps the last map on the grid of the last convolution, and the last tokens that follow that convolution."
 
-    def __init__(self) -> None:
+    def __init__(self, image: Sequence[int]) -> None:
         super().__init__()
         self.convolutions = 0
-        self.grid: tuple[int, ...] = ()
+        self.grid = tuple(image)
+        self.one_logit = False  # whether the scores are (0, z)
         self.last: Tensor | None = None
         self.from_layer = False  # whether `last` is the output of a layer with the hook
         self.tokens: list[Tensor] = []
@@ -86,24 +96,31 @@ class _Maps(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **kwargs or {})
-        if output is not self.last and self._on_grid(output) and any(map(self._on_grid, tree_leaves(args))):
+        if (
+            self.last is not None
+            and output is not self.last
+            and self._on_grid(output)
+            and any(map(self._on_grid, tree_leaves(args)))
+        ):
             self.last, self.from_layer = output, False
         return output
 
 # %% ../../nbs/api/methods/two_stage.ipynb #4bd4a066
 def _traced(network: nn.Module, inputs: Tensor) -> tuple[Tensor, _Maps]:
-    "The sum of the top scores, and the maps on the way to it."
-    maps = _Maps()
+    "The sum of the top scores, and the maps on the way to it. Of one logit z, the first class's score is -z."
+    maps = _Maps(inputs.shape[2:])
     with contextlib.ExitStack() as hooks, torch.enable_grad(), maps:
         for layer in network.eval().modules():
             if isinstance(layer, nn.Conv2d | nn.BatchNorm2d | nn.ReLU | nn.LayerNorm):
                 hooks.enter_context(layer.register_forward_hook(maps.hook))
-        return network(inputs.clone().requires_grad_().clone()).amax(1).sum(), maps
+        scores = network(inputs.clone().requires_grad_().clone())
+        maps.one_logit = scores.shape[1] == 2 and not scores[:, 0].any() and bool(scores.any())
+        return (scores[:, 1].abs() if maps.one_logit else scores.amax(1)).sum(), maps
 
 # %% ../../nbs/api/methods/two_stage.ipynb #ec171137
-def _token_heat(score: Tensor, tokens: list[Tensor]) -> Tensor | None:
+def _token_heat(score: Tensor, tokens: list[Tensor], grid: Sequence[int]) -> Tensor | None:
     gradients = torch.autograd.grad(score, tokens, materialize_grads=True)
-    heats = [_as_map(each.detach() * gradient).sum(1, keepdim=True) for each, gradient in zip(tokens, gradients)]
+    heats = [_as_map(each.detach() * gradient, grid).sum(1, keepdim=True) for each, gradient in zip(tokens, gradients)]
     heats = [heat for heat in heats if heat.shape[2] > 1]
     return next((heat for heat in reversed(heats) if heat.any()), heats[-1]).relu() if heats else None
 
@@ -111,14 +128,14 @@ def _token_heat(score: Tensor, tokens: list[Tensor]) -> Tensor | None:
 def xgradcam(network: nn.Module, inputs: Tensor) -> Tensor:
     "Where the evidence for the predicted class lies: (N, 1, h, w)."
     score, maps = _traced(network, inputs)
-    if maps.tokens and (heat := _token_heat(score, maps.tokens)) is not None:
+    if maps.tokens and (heat := _token_heat(score, maps.tokens, maps.grid)) is not None:
         return heat
     if maps.tokens or maps.last is None:
         raise InputError(f"MaskTune needs a feature map or a grid of patches. Leave it out of {flag('methods')}.")
     (gradient,) = torch.autograd.grad(score, maps.last)
     activation = maps.last.detach()
     if activation.shape[2:] != maps.grid:
-        gradient, activation = _as_map(gradient), _as_map(activation)
+        gradient, activation = _as_map(gradient, maps.grid), _as_map(activation, maps.grid)
     weights = (gradient * activation).sum((2, 3), keepdim=True) / (activation.sum((2, 3), keepdim=True) + 1e-7)
     return (weights * activation).sum(1, keepdim=True).relu()
 
@@ -142,8 +159,11 @@ class MaskTune(Method):
         xgradcam(job.network(), job.images[:2].inputs(job.device))
 
     def revision(self, job: Job) -> int:
-        "1 for tokens, and 2 for a map that no convolution, BatchNorm or ReLU hands to the pooling."
+        "3 for one logit or oblong tokens, 1 for other tokens, and 2 for a map that is no layer's own output."
         _, maps = _traced(job.network(), job.images[:2].inputs(job.device))
+        counts = [each.shape[1] for each in maps.tokens if each.ndim == 3]
+        if maps.one_logit or any(_token_grid(count, maps.grid) != (math.isqrt(count),) * 2 for count in counts):
+            return 3
         return 1 if maps.tokens else 0 if maps.from_layer else 2
 
     def fit(self, job: Job) -> nn.Sequential:

@@ -9,6 +9,7 @@ import copy
 import inspect
 import itertools
 import math
+import os
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -26,12 +27,13 @@ from ..common.hashing import digest, rng_for
 from ..common.messages import InputError, NotHere, flag
 from ..common.user_code import is_code, load_code
 from .cutting import checked_blocks
-from ..options.training import is_model_folder
+from .outputs import evaluating
+from ..options.training import is_model_folder, refuse_other_format
 
 # %% auto #0
-__all__ = ['Maker', 'NETWORKS', 'TORCHVISION', 'Architecture', 'small_cnn', 'sized_by_input', 'with_arguments', 'model_name',
-           'is_own', 'timm_name', 'model_label', 'last_linear', 'changed_layers', 'make_module', 'cuts_for',
-           'make_blocks', 'fingerprint']
+__all__ = ['Maker', 'NETWORKS', 'TORCHVISION', 'TIMM', 'Architecture', 'small_cnn', 'sized_by_input', 'with_arguments',
+           'model_name', 'is_own', 'timm_name', 'model_label', 'last_linear', 'changed_layers', 'make_module',
+           'cuts_for', 'make_blocks', 'fingerprint']
 
 # %% ../../nbs/api/models/architectures.ipynb #6f826bd2
 Maker = Callable[[int, bool, Size | None], nn.Module]  # from the number of classes, `pretrained` and the input's side
@@ -182,6 +184,7 @@ _network("deit-ti", "deit-tiny", cuts="blocks.0 blocks.3 blocks.6 blocks.9 head"
 
 # %% ../../nbs/api/models/architectures.ipynb #701fdd48
 TORCHVISION = "torchvision:"
+TIMM = "timm:"
 
 
 def _torchvision(name: str, num_classes: int, pretrained: bool, size: Size | None) -> nn.Module:
@@ -212,12 +215,17 @@ def model_name(name: str) -> str:
     name, arguments = parse_call(name)
     if known := NETWORKS.find(name):
         return with_arguments(known, arguments)
+    refuse_other_format(name)
+    if Path(name).suffix and os.path.isfile(name) and Path(name).suffix != ".py":
+        raise InputError(f"{name} is a file. Give it as {flag('weights')}, and name its network with {flag('model')}.")
     if "/" in name:
         raise InputError(f"{name} is not a folder with a config.json. Download or save the model into one first.")
     import timm
     from torchvision import models
 
-    architecture, dot, tag = name.partition(".")
+    architecture, dot, tag = name.removeprefix(TIMM).partition(".")
+    if name.startswith(TIMM) and NETWORKS.find(architecture) and not tag:
+        return with_arguments(TIMM + choose(architecture, timm.list_models(), "model"), arguments)
     theirs, timms = models.list_models(models), timm.list_models()
     if name.startswith(TORCHVISION) or (name in theirs and name not in timms):
         return with_arguments(TORCHVISION + choose(name.removeprefix(TORCHVISION), theirs, "model"), arguments)
@@ -234,7 +242,9 @@ def timm_name(model: Any) -> str | None:
     if is_own(model):
         return None
     name = parse_call(model_name(model))[0]
-    return NETWORKS[name].timm if name in NETWORKS else None if name.startswith(TORCHVISION) else name
+    if name in NETWORKS:
+        return NETWORKS[name].timm
+    return None if name.startswith(TORCHVISION) else name.removeprefix(TIMM)
 
 # %% ../../nbs/api/models/architectures.ipynb #687c85c5
 def model_label(model: Any) -> str:
@@ -263,8 +273,8 @@ def changed_layers(module: nn.Module, head: str | None, channels: int) -> dict[s
             part
             for part, _ in itertools.takewhile(lambda both: both[0] == both[1], zip(usual.split("."), head.split(".")))
         ]
-        old = cast(nn.Linear, module.get_submodule(usual))
-        layer: nn.Module = nn.Linear(old.in_features, old.out_features)
+        replaced = [each for each in module.get_submodule(".".join(common)).modules() if isinstance(each, nn.Linear)]
+        layer: nn.Module = nn.Linear(replaced[0].in_features, replaced[-1].out_features)
         for part in reversed(head.split(".")[len(common) :]):
             before = {str(index): nn.Identity() for index in range(int(part) if part.isdecimal() else 0)}
             layer = nn.Sequential(OrderedDict(before | {part: layer}))
@@ -275,6 +285,7 @@ def changed_layers(module: nn.Module, head: str | None, channels: int) -> dict[s
 def _named(name: str, num_classes: int, pretrained: bool, size: Size | None, channels: int) -> nn.Module:
     name, arguments = parse_call(name)
     head = arguments.pop("head", None)
+    size = arguments.pop("positions", size)
     try:
         if timms := timm_name(name):
             module = _timm(
@@ -297,7 +308,7 @@ def _named(name: str, num_classes: int, pretrained: bool, size: Size | None, cha
             raise NotHere(
                 f"{failure}. Fetch its weights where there is internet, or give {flag('weights')}."
             ) from error
-        raise InputError(f"{failure}. Try another {flag('size')}.") from error
+        raise InputError(f"{failure}, for inputs of {size} px." if size else f"{failure}.") from error
 
 # %% ../../nbs/api/models/architectures.ipynb #134aa658
 def _own(model: Any, num_classes: int) -> nn.Module:
@@ -334,6 +345,22 @@ def cuts_for(model: Any, cuts: Any) -> Any:
     name = None if is_own(model) else NETWORKS.find(parse_call(model)[0])
     return NETWORKS[name].cuts if name and cuts is None else cuts
 
+# %% ../../nbs/api/models/architectures.ipynb #09789929
+def _try_out(module: nn.Module, example: Tensor) -> None:
+    "Run the module once, which also settles lazy layers. Raises `InputError` if it does not take the `example`."
+    try:
+        with torch.random.fork_rng(devices=[]), evaluating(module):
+            module(example.clone())
+    except Exception as error:
+        shape = " x ".join(map(str, example.shape[1:]))
+        failure = f"The network fails on images of {shape} ({type(error).__name__}: {str(error).strip()[:200]})."
+        if isinstance(error, NotImplementedError) or (isinstance(error, TypeError) and "required" in str(error)):
+            remedy = "It is called with the images alone. If it needs a second input or another method, wrap it in a"
+            remedy += f" module whose forward supplies that, and give the wrapper as {flag('model')}."
+        else:
+            remedy = f"That shape is set by {flag('size')}, which may be oblong as in 96x64, and {flag('channels')}."
+        raise InputError(f"{failure} {remedy}") from error
+
 # %% ../../nbs/api/models/architectures.ipynb #2776cfbc
 def make_blocks(
     model: Any, num_classes: int, pretrained: bool, cuts: Any, size: Size | None, channels: int = 3, gives: str = ""
@@ -342,16 +369,8 @@ def make_blocks(
     module, example = make_module(model, num_classes, pretrained, size, channels), None
     if size:
         example = torch.randn(2, channels, *sides(size), generator=torch.Generator().manual_seed(0))
-        example = example.to(next(module.parameters(), example))
-        try:
-            with torch.no_grad():
-                copy.deepcopy(module).eval()(example.clone())
-        except Exception as error:
-            shape = " x ".join(map(str, example.shape[1:]))
-            failure = f"The network cannot take images of {shape} ({str(error).strip()[:200]})"
-            raise InputError(
-                f"{failure}. Change {flag('size')}, which may be oblong as in 96x64, or {flag('channels')}."
-            ) from error
+        example = example.to(next(iter(module.parameters()), example))
+        _try_out(module, example)
     return checked_blocks(module, cuts_for(model, cuts), example, num_classes, plain=not is_own(model), gives=gives)
 
 # %% ../../nbs/api/models/architectures.ipynb #8bb5320a

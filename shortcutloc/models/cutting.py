@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,8 +22,8 @@ from torch import Tensor, fx, nn
 from ..common.checks import choose
 from ..common.messages import InputError, flag, some
 from ..common.stopping import stoppable
-from .outputs import class_scores, with_scores
-from .tracing import trace_run
+from .outputs import class_scores, evaluating, with_scores
+from .tracing import trace_any_batch
 from .weights import with_origin
 
 # %% auto #0
@@ -124,9 +125,7 @@ def _trace(called: _Called, cuts: Sequence[str], training: bool, example: Tensor
                 return tracer.trace(called)
         if example is None:
             raise ValueError("that takes an example input")
-        return trace_run(
-            called, torch.cat([example, example[:1]]), tracer.is_leaf_module
-        )  # checked at another batch size
+        return trace_any_batch(called, example, tracer.is_leaf_module)
     except Exception as error:
         remedy = "Cut at other modules, or give the network as an nn.Sequential of blocks"
         raise InputError(f"Cannot follow the forward pass to cut it at {some(cuts)} ({error}). {remedy}.") from error
@@ -170,11 +169,16 @@ def _starts(nodes: list[fx.Node], cuts: Sequence[str]) -> list[int]:
         )
     return starts
 
+# %% ../../nbs/api/models/cutting.ipynb #64281c27
+def _is_constant(node: fx.Node) -> bool:
+    "Whether a step's result follows from the network's own tensors alone."
+    return node.op not in ("placeholder", "call_module") and all(map(_is_constant, node.all_input_nodes))
+
 # %% ../../nbs/api/models/cutting.ipynb #e73c375a
 def _crossing(nodes: list[fx.Node], start: int, cut: str) -> fx.Node:
     "The one value that the steps from `start` on take from those before."
     later = set(nodes[start:])
-    live = [n for n in nodes[:start] if n.op != "get_attr" and not _is_batch_size(n) and later & set(n.users)]
+    live = [n for n in nodes[:start] if later & set(n.users) and not _is_batch_size(n) and not _is_constant(n)]
     if len(live) != 1:
         names = some(node.name.removeprefix("model_") for node in live)
         raise InputError(f"A skip connection crosses the cut at '{cut}': later layers use {names}. Cut outside it.")
@@ -186,9 +190,19 @@ def _steps(nodes: list[fx.Node], given: fx.Node, result: Any) -> list[Step]:
         return fx.node.map_arg(value, lambda node: cast(Any, Ref("" if node is given else node.name)))
 
     inside = [node for node in nodes if node.op != "get_attr"]
-    outside = dict.fromkeys(n for node in inside for n in node.all_input_nodes if n not in inside and n is not given)
-    steps = [Step(n.name, "call_method", "size", (Ref(""), 0), {}) for n in outside if n.op != "get_attr"]
-    for node in [*(n for n in outside if n.op == "get_attr"), *inside]:
+    outside: dict[fx.Node, None] = {}
+
+    def add_inputs(node: fx.Node) -> None:
+        for earlier in node.all_input_nodes:
+            if earlier not in inside and earlier is not given:
+                if _is_constant(earlier):
+                    add_inputs(earlier)
+                outside[earlier] = None
+
+    for node in inside:
+        add_inputs(node)
+    steps = [Step(n.name, "call_method", "size", (Ref(""), 0), {}) for n in outside if not _is_constant(n)]
+    for node in [*filter(_is_constant, outside), *inside]:
         target = str(node.target).removeprefix("model.") if node.op in ("call_module", "get_attr") else node.target
         steps.append(Step(node.name, node.op, target, tuple(refs(node.args)), dict(refs(node.kwargs))))
     return [*steps, Step("", "output", None, (refs(result),), {})]
@@ -250,12 +264,15 @@ def _timm_cuts(model: nn.Module) -> list[str]:
     head = cast(dict, model.pretrained_cfg).get("classifier")
     stages = _stage_cuts(model)
     if not stages or not head:
-        raise InputError(
-            f"Cannot tell the stages of this {type(model).__name__}. Name where blocks start with {flag('cuts')}."
-        )
+        return _listed_cuts(model)
     return [*stages, head if isinstance(head, str) else head[0]]
 
 # %% ../../nbs/api/models/cutting.ipynb #fd0692a5
+def _has_matrix(layer: nn.Module) -> bool:
+    "Whether a layer has weights of its own beyond a scale and a bias."
+    return any(weight.ndim > 1 for weight in layer.parameters(recurse=False))
+
+
 def _listed_cuts(model: nn.Module) -> list[str]:
     weighted = [name for name, layer in model.named_modules() if name and list(layer.parameters(recurse=False))]
     stages, most = _stage_cuts(model), 0
@@ -264,6 +281,8 @@ def _listed_cuts(model: nn.Module) -> list[str]:
             inner = [f"{name}.{key}" for key, child in layer.named_children() if list(child.parameters())]
             if len(inner) > 1 and (size := sum(weight.numel() for weight in layer.parameters())) > most:
                 stages, most = inner if len(inner) <= 8 else [inner[round(i * len(inner) / 4)] for i in range(4)], size
+    if not stages and len(layers := [name for name in weighted if _has_matrix(model.get_submodule(name))]) > 1:
+        return list(dict.fromkeys(layers[math.ceil(step * (len(layers) - 1) / 5)] for step in range(1, 6)))
     if not stages:
         children = some((name for name, _ in model.named_children()), 20)
         raise InputError(f"Name the modules at which blocks start, with {flag('cuts')}. Its top ones are: {children}.")
@@ -284,24 +303,64 @@ def _example(model: nn.Module) -> Tensor | None:
             return x
     return None
 
+# %% ../../nbs/api/models/cutting.ipynb #5f54035c
+def _checked_cut(model: nn.Module, cuts: Sequence[str], example: Tensor | None) -> nn.Sequential:
+    "The blocks of `_cut_at`, if they give the model's own scores."
+    blocks = _cut_at(model, cuts, example)
+    original = copy.deepcopy(model)
+    with evaluating(original), evaluating(blocks):
+        if example is None:
+            example = _example(original)
+        if example is None:
+            raise InputError("Cannot guess an input on which to check the split. Give one with example=.")
+        wanted = class_scores(original(example.clone()))
+        try:
+            found = class_scores(blocks(example.clone()))
+        except RuntimeError as error:
+            raise InputError(f"The blocks do not give the network's output, and fail: {error}") from error
+    if found.shape != wanted.shape or not torch.allclose(found, wanted, rtol=1e-4, atol=1e-6):
+        raise InputError("The blocks do not give the network's output. It may be random in eval mode, or keep state.")
+    return blocks
+
+# %% ../../nbs/api/models/cutting.ipynb #2b58a941
+def _cut_near(model: nn.Module, stages: Sequence[str], example: Tensor | None) -> nn.Sequential:
+    "A copy of `model` as blocks, cut at or near the modules `stages`."
+    try:
+        return _checked_cut(model, stages, example)
+    except InputError as error:
+        failure = error
+    blocks = None
+    cuts: list[str] = []
+    for stage in stages:
+        around = list(itertools.accumulate(stage.split("."), "{}.{}".format))
+        for cut in reversed(around):
+            with contextlib.suppress(InputError):
+                blocks = _checked_cut(model, [*cuts, cut], example)
+                cuts.append(cut)
+                break
+    if blocks is None:
+        raise InputError(f"No automatic cut works, so name the blocks with {flag('cuts')}. {failure}") from failure
+    return blocks
+
 # %% ../../nbs/api/models/cutting.ipynb #a76240d7
 def cut_up(model: nn.Module, cuts: str | Sequence[str] | None, example: Tensor | None = None) -> nn.Sequential:
-    "A copy of `model` as blocks, which have not been checked against it."
+    "A copy of `model` as blocks. With no cuts at all it is one block, which needs no tracing."
     if isinstance(model, torch.jit.ScriptModule):  # it takes no hooks, so a plain module stands round it
         if cuts is None or cuts:
             remedy = "Give the nn.Module that it was made from. evaluate and audit take it as it is"
             raise InputError(f"This is a TorchScript module, which cannot be cut into blocks or trained. {remedy}.")
         return with_origin(nn.Sequential(nn.Sequential(script := copy.deepcopy(model))), script)
-    if cuts is None and type(model).forward is nn.Sequential.forward:
+    if cuts is None and type(model).forward is nn.Sequential.forward and type(model).__call__ is nn.Module.__call__:
         check_untied(cast(nn.Sequential, model))
         own = copy.deepcopy(cast(nn.Sequential, model))
         return with_origin(nn.Sequential(*own), own)
-    if cuts is not None and not cuts:  # one block, which needs no tracing
+    if cuts is not None and not cuts:
         whole = copy.deepcopy(model)
         return with_origin(nn.Sequential(whole), whole)
     if cuts is None:
-        cuts = _timm_cuts(model) if hasattr(model, "pretrained_cfg") else _listed_cuts(model)
-    return _cut_at(model, cuts.split(",") if isinstance(cuts, str) else cuts, example)
+        stages = _timm_cuts(model) if hasattr(model, "pretrained_cfg") else _listed_cuts(model)
+        return _cut_near(model, stages, example)
+    return _checked_cut(model, cuts.split(",") if isinstance(cuts, str) else cuts, example)
 
 # %% ../../nbs/api/models/cutting.ipynb #3d861221
 def checked_blocks(
@@ -314,20 +373,9 @@ def checked_blocks(
 ) -> nn.Sequential:
     "Blocks that give the class scores of `model`. A `plain` one is known to return just those."
     blocks = cut_up(model, cuts, example)
-    if isinstance(blocks[0], Block):
-        original = copy.deepcopy(model).eval()
-        with torch.no_grad():
-            if (example := _example(original) if example is None else example) is None:
-                raise InputError("Cannot guess an input on which to check the split. Give one with example=.")
-            wanted, found = class_scores(original(example.clone()), classes), None
-            with contextlib.suppress(RuntimeError):
-                found = class_scores(blocks.eval()(example.clone()), classes)
-        if found is None or found.shape != wanted.shape or not torch.allclose(found, wanted, rtol=1e-4, atol=1e-6):
-            raise InputError(
-                "The blocks do not give the network's output. "
-                "It may be random in eval mode, keep state, or fix the batch size."
-            )
-        blocks.train(model.training)
+    if example is None and isinstance(blocks[0], Block):
+        with evaluating(original := copy.deepcopy(model)):
+            example = _example(original)
     return blocks if plain or example is None else with_scores(blocks, example, classes, gives)
 
 # %% ../../nbs/api/models/cutting.ipynb #d51527f8
@@ -339,8 +387,8 @@ def split(
 ) -> nn.Sequential:
     "A copy of `model` as an `nn.Sequential` with one child for each block."
     if example is None and hasattr(model, "config"):  # a model of transformers is traced on a real input
-        with torch.no_grad():
-            example = _example(copy.deepcopy(model).eval())
+        with evaluating(original := copy.deepcopy(model)):
+            example = _example(original)
     return checked_blocks(model, cuts, example)
 
 # %% ../../nbs/api/models/cutting.ipynb #5ee573a9

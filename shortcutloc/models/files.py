@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..common.messages import InputError, some
+from ..options.training import refuse_other_format
 
 # %% auto #0
 __all__ = ['WEIGHT_FILES', 'Checkpoint', 'read_checkpoint']
@@ -72,6 +73,7 @@ def _read_pickle(file: Path) -> Any:
             with file.open("rb") as stream:
                 return torch.load(stream, map_location="cpu", weights_only=True)
         except Exception as error:
+            refuse_other_format(file)
             cause = "is cut off, or is not a safetensors or PyTorch file of weights"
             with contextlib.suppress(Exception):
                 if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file):
@@ -82,7 +84,7 @@ def _read_pickle(file: Path) -> Any:
 _USUAL = ("state_dict", "model_state_dict", "model")
 
 
-def _state_in(saved: Any, file: Path, notes: list[str]) -> dict[str, Tensor]:
+def _state_in(saved: Any, file: Path, notes: list[str]) -> Mapping[str, Any]:
     entries = saved if isinstance(saved, Mapping) else {}
     nested = {key: value for key, value in entries.items() if isinstance(value, Mapping) and value}
     states = [key for key, each in nested.items() if all(isinstance(value, Tensor) for value in each.values())]
@@ -90,8 +92,8 @@ def _state_in(saved: Any, file: Path, notes: list[str]) -> dict[str, Tensor]:
         notes.append(f"{file.name} holds averaged (EMA) weights, under {averaged[0]}, and those are used.")
     if chosen := averaged or [key for key in _USUAL if key in nested] or states[: len(states) == 1]:
         return _state_in(nested[chosen[0]], file, notes)
-    if not states and (state := {str(key): value for key, value in entries.items() if isinstance(value, Tensor)}):
-        return state
+    if not states and any(isinstance(value, Tensor) for value in entries.values()):
+        return entries
     found = f"It holds {some(entries) or f'a {type(saved).__name__}'}"
     raise InputError(f"Cannot tell which part of {file} is the weights. {found}. Save the model's state_dict() alone.")
 
@@ -104,6 +106,8 @@ class Checkpoint:
     state: dict[str, Tensor]  # under the keys that they have there
     values: dict[str, Any] = field(default_factory=dict)  # plain ones, with those of arguments and hyperparameters
     notes: list[str] = field(default_factory=list)
+    extra_state: dict[str, Any] = field(default_factory=dict)  # what modules saved through `get_extra_state`
+    versions: dict[str, Any] = field(default_factory=dict)  # of each module, by which PyTorch reads older keys
 
 # %% ../../nbs/api/models/files.ipynb #5dcdcb48
 def _values_in(saved: Any) -> dict[str, Any]:
@@ -129,17 +133,23 @@ def _read_folder(folder: Path) -> Checkpoint:
 
 # %% ../../nbs/api/models/files.ipynb #25f78190
 def read_checkpoint(path: str | Path) -> Checkpoint:
-    "A safetensors file, a PyTorch checkpoint, or a saved folder."
-    file, notes = Path(path).expanduser(), list[str]()
+    "The contents of a safetensors file, a PyTorch checkpoint, or a saved folder."
+    file = Path(path).expanduser()
     if file.is_dir():
         return _read_folder(file)
     if not file.is_file():
         raise InputError(f"The weights file {path} does not exist.")
+    saved = None
+    notes: list[str] = []
     try:
-        saved, state = None, load_file(file)
+        entries: Mapping[str, Any] = load_file(file)
     except SafetensorError:
-        state = _state_in(saved := _read_pickle(file), file, notes)
-    if broken := [key for key, value in state.items() if value.is_meta or value.isnan().any()]:
-        raise InputError(f"{path} has values that are not numbers in {some(broken, 4)}. Give an earlier checkpoint.")
-    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
-    return Checkpoint(file, state, _values_in(saved), notes)
+        saved = _read_pickle(file)
+        entries = _state_in(saved, file, notes)
+    versions = {key.replace("_orig_mod.", ""): value for key, value in getattr(entries, "_metadata", {}).items()}
+    entries = {str(key).replace("_orig_mod.", ""): value for key, value in entries.items()}
+    state = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+    if empty := [key for key, value in state.items() if value.is_meta]:
+        raise InputError(f"{path} has shapes and no values for {some(empty, 4)}. Save a model that holds its weights.")
+    extra_state = {key: value for key, value in entries.items() if key.endswith("_extra_state")}
+    return Checkpoint(file, state, _values_in(saved), notes, extra_state, versions)

@@ -6,24 +6,24 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..common.cards import Card, Size, checked_size, sides
 from ..common.checks import parse_call, whole
-from ..common.messages import InputError, flag, say
+from ..common.messages import InputError, flag, say, some
 from ..common.stopping import stoppable
 from shortcutloc.models.architectures import (
-    NETWORKS,
+    TIMM,
     TORCHVISION,
-    cuts_for,
     is_own,
     last_linear,
     make_blocks,
@@ -33,13 +33,12 @@ from shortcutloc.models.architectures import (
     timm_name,
     with_arguments,
 )
-from .cutting import cut_up
 from .files import Checkpoint, read_checkpoint
 from .huggingface import TransformersModel, in_module_keys
 from .outputs import check_coverage
 from .stated import config_settings, stated_card
-from .weights import behind_prefix, check_fit, load_weights
-from ..options.training import is_model_folder
+from .weights import behind_prefix, check_fit, load_own, load_weights
+from ..options.training import is_model_folder, refuse_adapter
 
 # %% auto #0
 __all__ = ['GivenModel', 'given_model', 'check_weights', 'load_model']
@@ -58,29 +57,49 @@ def _compared(name: str, checkpoint: Checkpoint) -> tuple[nn.Module, dict[str, T
 
 # %% ../../nbs/api/models/given.ipynb #adb21fc6
 def _moved_head(module: nn.Module, given: dict[str, Tensor], checkpoint: Checkpoint) -> str | None:
-    head, keys = last_linear(module), module.state_dict().keys()
+    "The path of the file's head, if that is one layer and not where the `module` has it."
+    head = last_linear(module)
     if head is None or f"{head}.weight" in given:
         return None
-    beside = [key for key in given.keys() - keys if key.startswith(f"{head.partition('.')[0]}.")]
-    layers = {key.rpartition(".")[0] for key in beside}
-    if len(layers) > 1 and not any(key.startswith(head.partition(".")[0]) for key in keys & given.keys()):
+    classifier = f"{head.partition('.')[0]}."
+    saved = {key.rpartition(".")[0] for key in given if key.startswith(classifier)}
+    usual = {key.rpartition(".")[0] for key in module.state_dict() if key.startswith(classifier)}
+    if len(saved) > 1 and not saved & usual:
         raise InputError(
             f"The head in {checkpoint.path.name} has several layers, and a file of weights does not say what lies "
             f"between them. Give the function that makes your network, as in {flag('model', 'net.py:make')}."
         )
+    layers = saved - usual or saved
     return layers.pop() if len(layers) == 1 else None
 
 # %% ../../nbs/api/models/given.ipynb #2e1cc25a
 def _as_trained(name: str, checkpoint: Checkpoint) -> tuple[str, int | None]:
     "The name of the network that the weights are of, and 1 if its first layer takes one channel."
-    module, given, shared = _compared(best := model_name(name), checkpoint)
-    with contextlib.suppress(InputError):
-        if shared < 1 and (other := _compared(TORCHVISION + name, checkpoint))[2] > shared:
-            best, (module, given, shared) = model_name(TORCHVISION + name), other
+    if broken := [key for key, value in checkpoint.state.items() if value.isnan().any()]:
+        raise InputError(
+            f"{checkpoint.path} has values that are not numbers in {some(broken, 4)}. Give an earlier checkpoint."
+        )
+    best = model_name(name)
+    if best == "inception_v3" and any("AuxLogits." in key for key in checkpoint.state):
+        best = TORCHVISION + best  # timm's has no auxiliary head
+    module, given, shared = _compared(best, checkpoint)
+    for library in (TORCHVISION, TIMM):
+        with contextlib.suppress(InputError):
+            if shared < 1 and (other := _compared(library + name, checkpoint))[2] > shared:
+                best = model_name(library + name)
+                module, given, shared = other
     head = _moved_head(module, given, checkpoint) if shared > 1 / 2 else None
     stem = next((f"{path}.weight" for path, layer in module.named_modules() if isinstance(layer, nn.Conv2d)), "")
     grey = stem in given and given[stem].shape[1:2] == (1,)
-    return with_arguments(best, {"head": head} if head else {}), 1 if grey else None
+    arguments: dict[str, Any] = {"head": head} if head else {}
+    table = module.state_dict().get("pos_embed")
+    if (
+        getattr(module, "dynamic_img_size", False)
+        and table is not None
+        and table.shape == given.get("pos_embed", table[0]).shape
+    ):
+        arguments["positions"] = cast(Any, module).patch_embed.img_size[0]  # it takes any size with its usual table
+    return with_arguments(best, arguments), 1 if grey else None
 
 # %% ../../nbs/api/models/given.ipynb #852307cf
 @dataclass(frozen=True)
@@ -91,9 +110,21 @@ class GivenModel:
     checkpoint: Checkpoint | None = None
     card: Card = field(default_factory=Card)
 
-    def load(self, blocks: nn.Sequential, new_head: bool) -> list[str]:
-        "Give `blocks` the weights, and return notes for the user."
-        return load_weights(blocks, self.checkpoint, new_head) if self.checkpoint else []
+    def blocks(
+        self, cut: Callable[[Any], nn.Sequential], outputs: int, new_head: bool
+    ) -> tuple[nn.Sequential, list[str]]:
+        "The blocks that `cut` makes of the network, with the weights, and notes on those for the user."
+        if self.checkpoint is None:
+            return cut(self.maker), []
+        if is_own(self.maker):
+            with torch.random.fork_rng(devices=[]):
+                module = make_module(self.maker, outputs, False, None)
+            if module is self.maker:
+                module = copy.deepcopy(module)
+            if (notes := load_own(module, self.checkpoint)) is not None:
+                return cut(module), notes
+        blocks = cut(self.maker)
+        return blocks, load_weights(blocks, self.checkpoint, new_head)
 
 # %% ../../nbs/api/models/given.ipynb #c909e232
 def _maker(model: Any, card: Card, checkpoint: Checkpoint) -> Any:
@@ -108,7 +139,7 @@ def _maker(model: Any, card: Card, checkpoint: Checkpoint) -> Any:
         raise InputError(f"{checkpoint.path.parent} holds weights of your own network ({card.model}). {remedy}.")
     if not card.model or own:
         return model or "small-cnn"
-    if named and _architecture(model) != _architecture(card.model):
+    if named and _architecture(card.model) not in (model, _architecture(model)):
         stated = f"{card.sources['model']} says that the weights are of {card.model}"
         raise InputError(f"{stated}, and {flag('model')} is {model}. Leave that out.")
     return card.model
@@ -120,6 +151,8 @@ def _architecture(name: str) -> str:
 # %% ../../nbs/api/models/given.ipynb #8c2ca5e7
 def given_model(model: Any, weights: str | Path | None, geometry: bool = True) -> GivenModel:
     "`model` is None where the user named none. Without `geometry`, they have a transform of their own."
+    refuse_adapter(model)
+    refuse_adapter(weights)
     folder = Path(model).expanduser() if is_model_folder(model) else None
     if not (weights := weights or folder):
         carried = vars(model).get("_card") if isinstance(model, nn.Module) else None
@@ -139,19 +172,19 @@ def given_model(model: Any, weights: str | Path | None, geometry: bool = True) -
 
 # %% ../../nbs/api/models/given.ipynb #66a8eb8b
 def check_weights(given: GivenModel, cuts: Any, size: Size | None, channels: int, new_head: bool) -> None:
-    "Refuse weights that fit the model for no data."
+    "Refuse weights that fit a named network for no data."
     model = given.maker
+    if is_own(model) or given.checkpoint is None:
+        return
     try:
         with torch.random.fork_rng(devices=[]):
-            module = make_module(model, _SOME_CLASSES, False, size, channels)
-        blocks = cut_up(module, cuts_for(model, cuts) if new_head or not is_own(model) else cuts or [])
+            blocks = make_blocks(model, _SOME_CLASSES, False, cuts if new_head else [], size, channels)
     except InputError:  # the real network will say what is wrong, if anything is
         return
     unsized = not size and sized_by_input(timm_name(model))
     state = blocks.state_dict().items()
     free = [key for key, value in state if unsized or any(side % _SOME_CLASSES == 0 for side in value.shape)]
-    if given.checkpoint:
-        check_fit(blocks, given.checkpoint, new_head, free)
+    check_fit(blocks, given.checkpoint, new_head, free)
 
 # %% ../../nbs/api/models/given.ipynb #9f4228b9
 @stoppable()
@@ -167,12 +200,15 @@ def load_model(
     "A network as an `nn.Sequential` with one child for each block."
     given = given_model(model, weights)
     size, channels = checked_size(size, "size") if size else given.card.size, given.card.channels or 3
-    blocks = make_blocks(
-        given.maker, whole(num_classes, "num_classes"), pretrained and not given.checkpoint, cuts, size, channels
-    )
+    outputs = whole(num_classes, "num_classes")
+
+    def cut(network: Any) -> nn.Sequential:
+        return make_blocks(network, outputs, pretrained and not given.checkpoint, cuts, size, channels)
+
+    blocks, notes = given.blocks(cut, outputs, new_head=True)
     if size:
         example = torch.zeros(2, channels, *sides(size)).to(next(blocks.parameters(), torch.empty(0)))
         check_coverage(blocks, example, is_own(given.maker))
-    for note in given.load(blocks, new_head=True):
+    for note in notes:
         say(note)
     return blocks

@@ -38,9 +38,11 @@ class TransformersModel:
         return f"transformers {self.config['model_type']}"
 
     def __call__(self, num_classes: int) -> Any:
+        of_classes = ("num_classes", "label_names")  # timm's wrapper has these in place of `id2label`
+        settings = {name: value for name, value in self.config.items() if name not in of_classes}
         with transformers_library() as library:
             try:
-                config = library.AutoConfig.for_model(**self.config)
+                config = library.AutoConfig.for_model(**settings)
                 config.num_labels = num_classes
                 return library.AutoModelForImageClassification.from_config(
                     config, trust_remote_code=False, dtype=torch.float32, attn_implementation=None
@@ -54,7 +56,7 @@ class TransformersModel:
 def in_module_keys(model: TransformersModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     "A saved `state`, under the keys of the module that `model` makes."
     with transformers_library(), torch.random.fork_rng(devices=[]):
-        blank = model(len(model.config.get("id2label", "ab")))
+        blank = model(len(model.config.get("id2label") or model.config.get("label_names", "ab")))
         body = f"{blank.base_model_prefix}."
         prefix = next((key.partition(body)[0] for key in state if body in key), "")
         state = {key.removeprefix(prefix): value for key, value in state.items()}

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,21 @@ from torch import Tensor, nn
 from ..common.messages import InputError, flag, some, warn
 
 # %% auto #0
-__all__ = ['class_scores', 'output_kind', 'with_scores', 'what_it_gives', 'with_finding', 'all_outputs', 'check_coverage']
+__all__ = ['evaluating', 'class_scores', 'output_kind', 'with_scores', 'what_it_gives', 'with_finding', 'all_outputs',
+           'check_coverage']
+
+# %% ../../nbs/api/models/outputs.ipynb #735fbf5b
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    "Within this block, the module is in eval mode and takes no gradients."
+    modes = {layer: layer.training for layer in module.modules() if hasattr(layer, "training")}  # frozen ones have none
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
 
 # %% ../../nbs/api/models/outputs.ipynb #89ddef7c
 def class_scores(output: Any, classes: int | None = None) -> Tensor:
@@ -40,9 +55,11 @@ _TRIALS = 8
 
 
 @torch.no_grad()
-def output_kind(network: nn.Module, example: Tensor, classes: int | None = None) -> str:
+def output_kind(network: nn.Module, example: Tensor, classes: int | None = None, training: bool = False) -> str:
     "`logits`, `probabilities` that sum to 1, or `sigmoid`: a probability for each output on its own."
-    trial, generator, sums = copy.deepcopy(network).eval(), torch.Generator().manual_seed(0), []
+    trial = copy.deepcopy(network).train(training)
+    generator = torch.Generator().manual_seed(0)
+    sums = []
     for turn in range(_TRIALS):
         scale = (-10) ** (turn % 4) if example.is_floating_point() else 1
         scores = class_scores(trial(example * scale), classes).reshape(len(example), -1).float()
@@ -63,12 +80,14 @@ class _AsScores:
 
     classes: int | None
     gives: str
+    gives_in_training: str
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Tensor:
         scores = class_scores(output, self.classes)
-        if self.gives == "probabilities":
+        gives = self.gives_in_training if getattr(module, "training", False) else self.gives
+        if gives == "probabilities":
             return scores.float().clamp(min=1e-30).log()
-        scores = scores.float().logit(1e-7) if self.gives == "sigmoid" else scores
+        scores = scores.float().logit(1e-7) if gives == "sigmoid" else scores
         return F.pad(scores.reshape(-1, 1), (1, 0)) if self.classes == 2 and scores.shape[1:] in ((), (1,)) else scores
 
 # %% ../../nbs/api/models/outputs.ipynb #ab694c17
@@ -77,10 +96,15 @@ def with_scores(blocks: nn.Sequential, example: Tensor, classes: int | None = No
     trial = copy.deepcopy(blocks)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         outputs = [trial.eval()(example.clone())]
-        with contextlib.suppress(RuntimeError, ValueError):  # a network that is only evaluated need not train
+        if not gives or class_scores(outputs[0], classes).shape[1:] in ((), (1,)):
+            gives = output_kind(blocks, example, classes)
+        gives_in_training = gives
+        with contextlib.suppress(Exception):  # a network that is only evaluated need not train
             outputs.append(trial.train()(example.clone()))
-        several = class_scores(outputs[0], classes).shape[1:] not in ((), (1,))
-        hook = _AsScores(classes, gives if gives and several else output_kind(blocks, example, classes))
+            if gives != "logits":
+                gives_in_training = output_kind(blocks, example, classes, training=True)
+    hook = _AsScores(classes, gives, gives_in_training)
+    trial.eval()
     if len(shapes := {tuple(hook(trial, (), output).shape) for output in outputs}) > 1:
         raise InputError(
             f"The network's scores have the shapes {some(sorted(shapes))} in its two modes. Return them first."

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..common.cards import Card, read_card, restated, size_of
 from ..common.messages import InputError, flag
-from .architectures import timm_name, with_arguments
+from .architectures import NETWORKS, TIMM, model_name, timm_name, with_arguments
 from .files import WEIGHT_FILES, Checkpoint
 from .huggingface import processor_settings
 from ..options.data import normalization_name
@@ -75,33 +75,45 @@ def _timm_script(values: Mapping[str, Any]) -> dict[str, Any]:
     if "version" not in values or "arch" not in values or values["arch"] != arguments.get("model"):
         return {}
     with contextlib.suppress(InputError):  # an architecture of the user's own, which timm does not know here
-        known = timm_record(values["arch"]) | {name: value for name, value in arguments.items() if value}
+        network = model_name(TIMM + values["arch"])
+        known = timm_record(network) | {name: value for name, value in arguments.items() if value}
         channels, *both = known["input_size"]
         both = both if arguments.get("input_size") or not known.get("img_size") else [known["img_size"]] * 2
         pooling = {"global_pool": known["gp"]} if known.get("gp") else {}
-        model = with_arguments(values["arch"], pooling | known.get("model_kwargs", {}))
+        model = with_arguments(network, pooling | known.get("model_kwargs", {}))
         return {"model": model} | timm_settings(known | {"input_size": [known.get("in_chans", channels), *both]})
     return {}
 
 # %% ../../nbs/api/models/stated.ipynb #2bd9ab36
 def _timms(config: Mapping[str, Any], geometry: bool) -> dict[str, Any]:
     arguments = {name: config[name] for name in ["global_pool"] if config.get(name)} | config.get("model_args", {})
+    name = config["architecture"]
     stated = {
-        "model": with_arguments(config["architecture"], arguments),
+        "model": with_arguments(TIMM + name if NETWORKS.find(name) else name, arguments),
         "classes": _in_order(config.get("label_names")),
     }
     return stated | (timm_settings(config["pretrained_cfg"]) if geometry else {})
 
 
+def _processor_in(folder: Path) -> dict[str, Any] | None:
+    "The saved settings of an image processor. transformers 5 may nest them in those of a whole processor."
+    whole, alone = folder / "processor_config.json", folder / "preprocessor_config.json"
+    nested = json.loads(whole.read_bytes()).get("image_processor") if whole.is_file() else None
+    return nested or (json.loads(alone.read_bytes()) if alone.is_file() else None)
+
+
 def _transformers(config: Mapping[str, Any], file: Path, geometry: bool) -> dict[str, Any]:
-    settings, labels = file.with_name("preprocessor_config.json"), _in_order(config.get("id2label"))
-    stated = (
-        restated(read_card(config["shortcutloc"], file)) if "shortcutloc" in config and not settings.is_file() else {}
-    )
-    processor = json.loads(settings.read_bytes()) if settings.is_file() else None
-    if geometry and not stated:
+    processor = _processor_in(file.parent)
+    labels = _in_order(config.get("id2label")) or _in_order(config.get("label_names"))
+    stated = {}
+    if "shortcutloc" in config:
+        ours = restated(read_card(config["shortcutloc"], file))
+        stated = {"reading": ours["reading"]} if processor else ours
+    if geometry and "size" not in stated and "pretrained_cfg" in config:  # a timm model in transformers' wrapper
+        stated |= timm_settings(config["pretrained_cfg"])
+    elif geometry and "size" not in stated:
         size = config.get("image_size")
-        stated = processor_settings(file.parent) if processor else {"size": size if isinstance(size, int) else None}
+        stated |= processor_settings(file.parent) if processor else {"size": size if isinstance(size, int) else None}
     own = {
         name: value for name, value in config.items() if name not in ("shortcutloc", "shortcutloc_format", "rebuild")
     }

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 # %% auto #0
-__all__ = ['trace_run']
+__all__ = ['trace_run', 'trace_any_batch']
 
 # %% ../../nbs/api/models/tracing.ipynb #014a2aea
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__setitem__"}
@@ -102,3 +102,25 @@ def trace_run(root: nn.Module, example: Tensor, is_layer: Callable[[nn.Module, s
         if not node.users and node.op not in ("placeholder", "output"):
             recorder.graph.erase_node(node)
     return recorder.graph
+
+# %% ../../nbs/api/models/tracing.ipynb #4953a8e5
+def trace_any_batch(root: nn.Module, example: Tensor, is_layer: Callable[[nn.Module, str], bool]) -> fx.Graph:
+    "As `trace_run`, a graph that holds for batches of any size."
+    count = len(example) + 1  # not the size at which the blocks are checked
+    other = trace_run(root, torch.cat([example, example[:1], example[:1]]), is_layer)
+    graph = trace_run(root, torch.cat([example, example[:1]]), is_layer)
+    inputs, *steps = graph.nodes
+    with graph.inserting_after(inputs):
+        batch_size = graph.call_method("size", (inputs, 0))
+
+    def general(value: Any, at_other_size: Any) -> Any:
+        return batch_size if type(value) is int and (value, at_other_size) == (count, count + 1) else value
+
+    for step, twin in zip(steps, list(other.nodes)[1:]):
+        values, layout = tree_flatten(step.args)
+        twins = tree_leaves(twin.args)
+        if len(values) == len(twins) and any(general(*both) is batch_size for both in zip(values, twins)):
+            step.args = tree_unflatten(list(map(general, values, twins)), layout)
+    if not batch_size.users:
+        graph.erase_node(batch_size)
+    return graph

@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from ..common.messages import InputError, flag, some
 from .files import Checkpoint
 
 # %% auto #0
-__all__ = ['Origin', 'origin_of', 'with_origin', 'behind_prefix', 'load_weights', 'check_fit']
+__all__ = ['Origin', 'origin_of', 'with_origin', 'behind_prefix', 'load_own', 'load_weights', 'check_fit']
 
 # %% ../../nbs/api/models/weights.ipynb #98c56c70
 @dataclass(frozen=True)
@@ -78,6 +78,47 @@ def behind_prefix(keys: Collection[str], state: Mapping[str, Tensor]) -> dict[st
     prefix = _prefixes(keys, state)[0][1]
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
+# %% ../../nbs/api/models/weights.ipynb #b2f29bd4
+def _may_be_left_out(value: Tensor, network: Mapping[str, Tensor]) -> bool:
+    "Whether a tensor outside the prefix is a vector, or one of the `network`'s once more."
+    return value.ndim < 2 or any(torch.equal(value, own) for own in network.values() if own.dtype == value.dtype)
+
+# %% ../../nbs/api/models/weights.ipynb #ae76d842
+def _left_out(checkpoint: Checkpoint, keys: Collection[str]) -> list[str]:
+    "A note on these keys of the file, or none."
+    if not keys:
+        return []
+    return [f"Left out of {checkpoint.path.name}, as no part of the network: {some(keys, 4)}."]
+
+# %% ../../nbs/api/models/weights.ipynb #9d2f650f
+def _is_of_a_loss(module: nn.Module, key: str) -> bool:
+    "Whether a key of a state belongs to a loss within `module`."
+    layers = module.named_modules(remove_duplicate=False)
+    return any(key.startswith(f"{name}.") for name, layer in layers if type(layer).__name__.endswith("Loss"))
+
+# %% ../../nbs/api/models/weights.ipynb #c0bf1ec7
+def load_own(module: nn.Module, checkpoint: Checkpoint) -> list[str] | None:
+    "Load a file by the module's own `load_state_dict`. Returns notes for the user, or None if it was not taken whole."
+    initial = module.state_dict()
+    prefix, given, notes = _held_once(initial.keys(), checkpoint.state)
+    inside = {key.removeprefix(prefix): value for key, value in given.items() if key.startswith(prefix)}
+    outside = [key for key in given if not key.startswith(prefix)]
+    if not all(_may_be_left_out(given[key], inside) for key in outside):
+        return None
+    of_losses = [key for key in inside if key not in initial and _is_of_a_loss(module, key)]
+    state = OrderedDict((key, value) for key, value in initial.items() if _is_of_a_loss(module, key))
+    state.update((key, value) for key, value in inside.items() if key not in of_losses)
+    state.update((key.removeprefix(prefix), value) for key, value in checkpoint.extra_state.items())
+    versions = {f"{name}.": value for name, value in checkpoint.versions.items() if f"{name}.".startswith(prefix)}
+    vars(state)["_metadata"] = {name.removeprefix(prefix)[:-1]: value for name, value in versions.items()}
+    try:
+        unmatched = module.load_state_dict(state)
+    except Exception:  # the user's own method may raise any kind
+        return None
+    if not inside.keys() & initial.keys() and getattr(unmatched, "missing_keys", None):
+        return None  # a method that forgives missing keys has loaded nothing
+    return [*checkpoint.notes, *notes, *_left_out(checkpoint, sorted(outside + of_losses))]
+
 # %% ../../nbs/api/models/weights.ipynb #4b3d5101
 def _widened(values: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     unfit = {key: value for key, value in values.items() if value.shape != state[key].shape}
@@ -97,11 +138,24 @@ class _Fit:
     extra: list[str]
     notes: list[str]
 
+# %% ../../nbs/api/models/weights.ipynb #c090c7c2
+def _without_block_numbers(checkpoint: Checkpoint) -> Checkpoint:
+    "The checkpoint with `layer1.weight` for `1.layer1.weight`, behind any prefix."
+    state = {re.sub(r"^(\D*\.)?\d+\.", r"\1", key): value for key, value in checkpoint.state.items()}
+    return replace(checkpoint, state=state) if len(state) == len(checkpoint.state) else checkpoint
+
 # %% ../../nbs/api/models/weights.ipynb #52b470e7
 def _sorted_out(blocks: nn.Sequential, checkpoint: Checkpoint) -> _Fit:
-    readings = origin_of(blocks).keys, {key: key for key in blocks.state_dict()}
-    best = [_prefixes(keys, checkpoint.state)[0] for keys in readings]
-    keys = readings[(best[1][0], -len(best[1][1])) > (best[0][0], -len(best[0][1]))]
+    def closeness(reading: tuple[dict[str, str], Checkpoint]) -> tuple[int, int]:
+        count, prefix = _prefixes(reading[0], reading[1].state)[0]
+        return count, -len(prefix)
+
+    readings = [
+        (origin_of(blocks).keys, checkpoint),
+        ({key: key for key in blocks.state_dict()}, checkpoint),
+        (origin_of(blocks).keys, _without_block_numbers(checkpoint)),
+    ]
+    keys, checkpoint = max(readings, key=closeness)
     prefix, given, notes = _held_once(keys, checkpoint.state)
     names = {key: prefix + name for name, key in keys.items() if prefix + name in given}
     spare = {
@@ -111,10 +165,10 @@ def _sorted_out(blocks: nn.Sequential, checkpoint: Checkpoint) -> _Fit:
     }
     missing = {key: name for name, key in keys.items() if key not in names and not key.endswith("num_batches_tracked")}
     others = sorted(given.keys() - {prefix + name for name in [*keys, *origin_of(blocks).spare]})
-    dropped = [key for key in others if not key.startswith(prefix) and given[key].ndim < 2]
+    values = {key: given[name] for key, name in names.items()}
+    dropped = [key for key in others if not key.startswith(prefix) and _may_be_left_out(given[key], values)]
     extra = [key.removeprefix(prefix) for key in others if key not in dropped]
-    notes += [f"Left out of {checkpoint.path.name}, as no part of the network: {some(dropped, 4)}."] if dropped else []
-    return _Fit({key: given[name] for key, name in names.items()}, spare, missing, names, extra, notes)
+    return _Fit(values, spare, missing, names, extra, notes + _left_out(checkpoint, dropped))
 
 # %% ../../nbs/api/models/weights.ipynb #bf8e4c84
 def _needs_new_head(blocks: nn.Sequential, fit: _Fit, path: str | Path, new_head: bool, free: Collection[str]) -> bool:

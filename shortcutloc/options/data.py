@@ -105,7 +105,11 @@ class DataOptions(Options):
     group: str | None = option(
         None, "The column of patients or sources; each stays on one side of the split.", key=InKey.DERIVED
     )
-    split: str | None = option(None, "The column of splits, if it is not called split.", key=InKey.DERIVED)
+    split: str | None = option(
+        None,
+        "The column of splits, if it is not called split. Or a column and the value that is held out: fold=0.",
+        key=InKey.DERIVED,
+    )
     file: str | None = option(None, "The column of file names.", key=InKey.DERIVED)
     shortcut_free: str | None = option(
         None, "The column that marks images with no shortcut; with a skew, unskewed.", key=InKey.DERIVED

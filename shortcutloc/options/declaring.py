@@ -14,6 +14,7 @@ from functools import partial, update_wrapper
 from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar, cast, get_type_hints
 
 from ..common.checks import choose, number, whole
+from ..common.extras import FAILED_DOWNLOADS
 from ..common.messages import InputError, flag
 from ..common.stopping import stoppable
 
@@ -158,6 +159,7 @@ def takes(options: Callable[P, O]) -> Callable[[Callable[[O], R]], Callable[P, R
             for name in named:
                 if (known := choose(name, declarations(kind), "option")) != name:
                     raise InputError(f"Write the option {name} as {known}.")
+            FAILED_DOWNLOADS.clear()
             with stoppable(function.__name__):
                 return run(options(*values, **named))
 

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..common.checks import whole
-from ..common.messages import InputError
+from ..common.messages import InputError, flag
 from .data import DataOptions
 from .declaring import InKey, Options, at_least, one_of, option, up_to
 
 # %% auto #0
-__all__ = ['MODEL_NAMES', 'DeviceOptions', 'is_model_folder', 'NetworkOptions', 'TrainingOptions', 'seed_list', 'StoreOptions',
-           'MirrorOptions', 'RunOptions', 'SettingOptions']
+__all__ = ['MODEL_NAMES', 'DeviceOptions', 'is_model_folder', 'refuse_other_format', 'refuse_adapter', 'NetworkOptions',
+           'TrainingOptions', 'seed_list', 'StoreOptions', 'PageOptions', 'MirrorOptions', 'RunOptions',
+           'SettingOptions']
 
 # %% ../../nbs/api/options/training.ipynb #18b4596c
 MODEL_NAMES = ["small-cnn", "resnet18", "vgg11", "convnext-t", "deit-ti"]
@@ -46,6 +47,38 @@ def _findings(value: Any, what: str) -> list[str]:
     if len(names) < 2 or len({name.casefold() for name in names} - {""}) < len(names):
         raise InputError(f"{what} takes two names or more, each once: effusion,pneumonia,edema.")
     return names
+
+# %% ../../nbs/api/options/training.ipynb #391c9df9
+_OTHER_FORMATS = {
+    ".onnx": "an ONNX graph",
+    ".pt2": "a program of torch.export",
+    ".engine": "a TensorRT engine",
+    ".tflite": "a TensorFlow Lite model",
+    ".keras": "a Keras model",
+    ".h5": "an HDF5 file, as Keras saves them",
+}
+
+# %% ../../nbs/api/options/training.ipynb #b7022fa1
+def refuse_other_format(path: Any) -> None:
+    "Raise `InputError` if `path` names a model in a format that is not read."
+    if isinstance(path, str | Path) and (kind := _OTHER_FORMATS.get(Path(path).suffix.lower())):
+        raise InputError(
+            f"{path} is {kind}, which is not read. Give the PyTorch network as {flag('model')}, and the file of its "
+            f"state_dict() as {flag('weights')}."
+        )
+
+# %% ../../nbs/api/options/training.ipynb #4332d2b4
+def refuse_adapter(path: Any) -> None:
+    "Raise `InputError` if `path` is a folder with an adapter in it, or an adapter's own file."
+    if not isinstance(path, str | Path):
+        return
+    place = Path(path).expanduser()
+    folder = place.parent if place.stem == "adapter_model" else place
+    if os.path.isfile(folder / "adapter_config.json"):
+        raise InputError(
+            f"{path} holds a PEFT adapter, such as LoRA, which is not read. Merge it into its base, and give the new "
+            "folder: model.merge_and_unload().save_pretrained('merged')"
+        )
 
 # %% ../../nbs/api/options/training.ipynb #87660e31
 @dataclass
@@ -77,6 +110,8 @@ class NetworkOptions(DeviceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        refuse_adapter(self.model)
+        refuse_other_format(self.model)
         if is_model_folder(self.model):
             self.model = str(self.model)
             self.weights = self.weights or self.model
@@ -152,6 +187,14 @@ class StoreOptions(Options):
         key=InKey.NEVER,
     )
 
+# %% ../../nbs/api/options/training.ipynb #705ed908
+@dataclass(kw_only=True)
+class PageOptions(Options):
+    "What a report shows."
+
+    panel = "Report"
+    images: bool = option(True, "Show some of your images in the report and its figures.", key=InKey.NEVER)
+
 # %% ../../nbs/api/options/training.ipynb #23654cb3
 def _name(value: Any, what: str) -> str:
     if not 0 < len(name := str(value).strip()) <= 100 or not name.isprintable():
@@ -160,10 +203,16 @@ def _name(value: Any, what: str) -> str:
 
 # %% ../../nbs/api/options/training.ipynb #e25762d2
 @dataclass(kw_only=True)
-class MirrorOptions(StoreOptions):
+class MirrorOptions(PageOptions, StoreOptions):
     "How runs are logged to MLflow."
 
-    track: bool = option(True, "Mirror the runs to MLflow now.", key=InKey.NEVER)
+    panel = "Runs"
+    track: bool = option(True, "Mirror the runs to MLflow. Without it, no server ever gets them.", key=InKey.NEVER)
+    upload_images: bool = option(
+        False,
+        "Let a tracking server have the reports, with images, file names, column values and paths.",
+        key=InKey.NEVER,
+    )
     run_name: str | None = option(None, "A few words of your own for these runs' names in MLflow.", _name, InKey.NEVER)
     experiment: str | None = option(None, "The MLflow experiment. Default: shortcutloc.", _name, InKey.NEVER)
 

@@ -19,7 +19,7 @@ from PIL import Image
 
 # %% auto #0
 __all__ = ['COLOURS', 'PALETTE', 'png', 'plain', 'panels', 'draw_intervals', 'wrapped', 'described', 'from_png', 'caption',
-           'plot_rows']
+           'plot_rows', 'shows_images']
 
 # %% ../../nbs/api/pages/figures.ipynb #998b5819
 COLOURS = {
@@ -44,6 +44,8 @@ def png(figure: Figure, dpi: int = _DPI) -> bytes:
 # %% ../../nbs/api/pages/figures.ipynb #e7a3a649
 class _Plot(Figure):
     "A figure that a notebook shows without pyplot."
+
+    shows_images = False  # whether it has any of the user's images in it
 
     def _repr_png_(self) -> bytes:
         return png(self, dpi=80)
@@ -108,6 +110,7 @@ def caption(figure: Figure, text: str) -> None:
 def plot_rows(rows: Mapping[str, np.ndarray], titles: Sequence[str], side: float = 1.15) -> Figure:
     "Each row is an array (N, H, W, 3) from 0 to 1. An image is `side` inches wide."
     figure, axes = panels(len(rows), len(titles), side * len(titles) + 0.5, (side + 0.05) * len(rows) + 0.3)
+    vars(figure)["shows_images"] = True
     for (row, (name, images)), column in itertools.product(enumerate(rows.items()), range(len(titles))):
         axis = axes[row * len(titles) + column]
         axis.imshow(images[column].clip(0, 1), interpolation="nearest")
@@ -118,3 +121,8 @@ def plot_rows(rows: Mapping[str, np.ndarray], titles: Sequence[str], side: float
         if column == 0:
             axis.set_ylabel(name, fontsize=9, color=COLOURS.get(name.split()[-1], "black"))
     return figure
+
+# %% ../../nbs/api/pages/figures.ipynb #0843a26b
+def shows_images(content: object) -> bool:
+    "Whether `content` is a figure with any of the user's images in it."
+    return isinstance(content, _Plot) and content.shows_images

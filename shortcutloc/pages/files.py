@@ -15,7 +15,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..common.files import atomic
+from ..common.files import FORMULA_START, atomic
 from .tables import latex, readable
 
 # %% auto #0
@@ -29,7 +29,7 @@ def csv_text(table: pd.DataFrame) -> str:
     "A table as CSV that is safe in a spreadsheet."
 
     def defuse(cell: Any) -> Any:
-        formula = isinstance(cell, str) and re.match(r"[=+\-@\t\r]", cell)
+        formula = isinstance(cell, str) and re.match(FORMULA_START, cell)
         return f"'{cell}" if formula and not _NUMBER.fullmatch(cell) else cell
 
     return table.map(defuse).rename(columns=defuse).to_csv(index=False, lineterminator="\n")

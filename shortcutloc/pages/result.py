@@ -17,13 +17,15 @@ import pandas as pd
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from ..common.messages import just_warned, warn
+from ..common.messages import just_warned, warn, without_paths
 from ..common.outputs import check_output, save_output
 from ..common.settings import Pairing, Settings
 from ..common.stopping import stoppable
+from ..data.pairs import Data
 from ..options.declaring import O
+from ..options.training import PageOptions
 from .advice import Advice
-from .figures import described, png
+from .figures import described, png, shows_images
 from .files import file_bytes, for_paper, paper_name
 from .inputs import Inputs
 from .terms import FirstUses
@@ -32,13 +34,13 @@ from .terms import FirstUses
 __all__ = ['Section', 'Page', 'Result', 'settings_section']
 
 # %% ../../nbs/api/pages/result.ipynb #e583fac5
-_BODY = """{% macro marked(text) %}{% for part in spans(text) -%}
+_BODY = """{% macro marked(text) %}{% for part in spans(passed_on(text)) -%}
 {% if loop.index is even %}<code>{{ part }}</code>{% else %}{{ part }}{% endif %}{% endfor %}{% endmacro -%}
 {% macro entries(texts, steps) %}{% if texts or steps %}<dl>{% for name, text in texts.items() %}<dt>{{ name }}</dt>
 <dd>{{ marked(text) }}</dd>{% endfor %}
 {% for name, each in steps %}<dt>{{ name }}</dt>
 <dd>{{ marked(each.text) }}{% if not details %} {{ marked(each.obstacle) }}{% endif -%}
-{% if each.command %}<br><code>{{ each.command }}</code>{% endif %}</dd>
+{% if each.command %}<br><code>{{ passed_on(each.command) }}</code>{% endif %}</dd>
 {% endfor %}</dl>{% endif %}{% endmacro -%}
 {% macro terms(new) %}{% if new %}<details class="terms"{% if details %} open{% endif %}><summary>Terms</summary>
 {% for term in new %}<dfn>{{ term.name }}</dfn>: {{ term.meaning }}. {% endfor %}</details>{% endif %}{% endmacro -%}
@@ -112,6 +114,17 @@ class Page:
     about: Mapping[str, str] = field(default_factory=dict)  # ends the page, with all advice but the first
     manual: str = "reference"  # the guide that explains it
 
+    def without_images(self, why: str) -> Page:
+        "The page without the user's images, and with a line on `why` if it had any. Tables beside them stay."
+        if not any(shows_images(section.figure) for section in self.sections):
+            return self
+        sections = [
+            replace(section, figure=None) if shows_images(section.figure) else section
+            for section in self.sections
+            if section.table is not None or not shows_images(section.figure)
+        ]
+        return replace(self, sections=sections, lead=self.lead | {"Images": why})
+
     def body(self, details: bool = False, draw: Callable[[Figure], bytes] = _small) -> str:
         def encode(figure: Figure) -> str:
             return base64.b64encode(draw(figure)).decode()
@@ -120,6 +133,7 @@ class Page:
         shown = vars(self) | {"sections": sections, "level": 2 if details else 4, "scale": 100 if details else 80}
         steps, opening = [*self.advice.items()], 1 if self.about else len(self.advice)
         shown |= {"first": steps[:opening], "later": steps[opening:], "explain": FirstUses(), "site": _MANUAL}
+        shown["passed_on"] = without_paths if details else str  # a saved report may be shared
         return jinja2.Template(_BODY, autoescape=True).render(shown, details=details, encode=encode, spans=_CODE.split)
 
     def document(self, draw: Callable[[Figure], bytes] = png) -> str:
@@ -141,6 +155,7 @@ class Result:
     _names: ClassVar[str] = ""  # the files that it may write, as far as is known before the work
     _advice: Mapping[str, Advice] = field(default_factory=dict, kw_only=True)
     _inputs: Inputs = field(default_factory=Inputs, kw_only=True, compare=False)
+    _why_no_images: str = field(default="", kw_only=True)
 
     def _page(self) -> Page:
         raise NotImplementedError
@@ -164,9 +179,27 @@ class Result:
             warn(text)
         return advised
 
+    def _showing(self, data: Data, options: PageOptions) -> Self:
+        "The result, which shows the images of `data` only if it may."
+        if not options.images:
+            return replace(self, _why_no_images="None of your images is shown, as you asked.")
+        if data.burned_in:
+            why = "None is shown: DICOM files here declare burned-in text, which may name a patient."
+            return replace(self, _why_no_images=why)
+        return self
+
+    def _whole_page(self) -> Page:
+        "Its page with its advice, and without any images that may not be shown."
+        page = replace(self._page(), advice=self._advice)
+        return page.without_images(self._why_no_images) if self._why_no_images else page
+
+    def _written_files(self) -> dict[str, Any]:
+        "Its files, without any images that may not be shown."
+        return {name: each for name, each in self._files().items() if not (self._why_no_images and shows_images(each))}
+
     def _shown_page(self) -> Page:
-        page = self._page()
-        return replace(page, warnings=[text for text in page.warnings if not just_warned(text)], advice=self._advice)
+        page = self._whole_page()
+        return replace(page, warnings=[text for text in page.warnings if not just_warned(text)])
 
     @classmethod
     def _ready(cls, folder: str | Path, reads: Sequence[Path] = ()) -> Path:
@@ -180,10 +213,10 @@ class Result:
 
         Returns their paths. An earlier result of other inputs is moved beside the folder."""
         self._ready(folder, self._inputs.paths)  # a stray file of another of its names would pass for its own
-        contents = for_paper(self._files())
+        contents = for_paper(self._written_files())
         files = {name: file_bytes(name, each) for name, each in contents.items()}
         drawn = {each: files[name] for name, each in contents.items() if isinstance(each, Figure) and ".png" in name}
-        page = replace(self._page(), advice=self._advice).document(lambda figure: drawn.get(figure) or png(figure))
+        page = self._whole_page().document(lambda figure: drawn.get(figure) or png(figure))
         files["report.html"] = file_bytes("report.html", page)
         return save_output(folder, files, f"{type(self).__name__} {self._inputs.identity}", self._inputs.paths)
 
@@ -201,7 +234,7 @@ def settings_section(settings: Settings, notes: Sequence[str] = ()) -> Section:
     applies = {"frequency": skew.paired, "clean_cue": not skew.by_attribute, "augment": "epochs" in settings}
     applies |= {name: bool(settings.get(name)) for name in ("orders", "timeline", "train_images")}
     rows = [
-        (name, f"{value:.6g}" if isinstance(value, float) else str(value))
+        (name, f"{value:.6g}" if isinstance(value, float) else without_paths(str(value)))
         for name, value in settings.items()
         if value is not None and applies.get(name, True)
     ]

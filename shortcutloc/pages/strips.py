@@ -21,9 +21,9 @@ from ..cues.concepts import SHOWN
 from ..data.encoder import originals
 from ..data.pairs import Images
 from ..methods.two_stage import xgradcam
+from ..models.outputs import evaluating
 from .figures import plot_rows, wrapped
 from ..stats.scores import log_odds
-from ..training.evaluation import evaluating
 
 # %% auto #0
 __all__ = ['readable', 'Strip', 'plot_strips', 'heat_of', 'as_seen', 'overlaid', 'plot_failures']

@@ -20,28 +20,31 @@ from torch import nn
 from ..common.cards import Card, geometry_in_words
 from ..common.messages import InputError, flag, some
 from ..common.settings import Settings
-from ..cues.found_skew import Asked, is_found, read_found
+from ..cues.cue import Asked
+from ..cues.found_skew import is_found, read_found
 from ..data.boxes import refuse_boxes
 from ..data.cache import Unreadable, decode
-from ..data.catalogue import data_name
+from ..data.catalogue import data_name, full_path
 from ..data.loading import read_data
 from ..data.multilabel import first_finding
 from ..data.pairs import Data, Images, with_frames
 from ..data.splitting import in_turns
-from ..models.architectures import TORCHVISION, is_own, make_blocks, model_label, timm_name
+from ..models.architectures import is_own, make_blocks, model_label, timm_name
 from ..models.given import GivenModel, check_weights, given_model
-from ..models.outputs import check_coverage, what_it_gives, with_finding
+from ..models.outputs import check_coverage, evaluating, what_it_gives, with_finding
 from ..models.stated import timm_record, timm_settings
 from ..options.data import DATA_NAMES, DataOptions, normalization_name
 from ..options.declaring import Options
-from ..options.training import NetworkOptions, SettingOptions
+from ..options.training import NetworkOptions, SettingOptions, StoreOptions
+from ..pages.advice import spelled_out
 from ..stats.estimates import proportion
-from ..training.evaluation import evaluating, finite, predict
+from ..store.folders import Store
+from ..training.evaluation import finite, predict
 from ..training.hardware import pick_device
 
 # %% auto #0
-__all__ = ['picked_finding', 'model_of', 'network_for', 'check_class_order', 'trained_network', 'trained_name',
-           'settings_with_model', 'about_inputs', 'has_trained_model', 'asked_model', 'data_for']
+__all__ = ['picked_finding', 'model_of', 'network_for', 'check_class_order', 'given_network', 'trained_network', 'trained_name',
+           'settings_with_model', 'about_inputs', 'has_trained_model', 'asked_model', 'data_for', 'store_for']
 
 # %% ../../nbs/api/runner/inputs.ipynb #5394ab98
 _GEOMETRY = ("size", "resize", "interpolation", "crop_rounding", "centre_crop")
@@ -70,11 +73,14 @@ def _reconciled(card: Card, own: DataOptions) -> Card:
     return card
 
 # %% ../../nbs/api/runner/inputs.ipynb #9816af28
+_RECORD = "timm's record"
+
+
 def _with_record(card: Card, model: Any, own: DataOptions, options: NetworkOptions) -> Card:
     pretrained = isinstance(options, SettingOptions) and options.pretrained and not options.weights
     if own.transform is not None or not (card.binding or pretrained) or not (record := timm_record(model)):
         return card
-    source = f"timm's record for {timm_name(model)}"
+    source = f"{_RECORD} for {timm_name(model)}"
     if not card.normalize and "normalize" not in own.given:
         card = card.stating(source, normalize=normalization_name(record["mean"], record["std"]))
     theirs = "normalize" not in own.given or own.normalize == normalization_name(record["mean"], record["std"])
@@ -134,7 +140,7 @@ def network_for(data: Data, model: Any, pretrained: bool = False, cuts: Any = No
     width = len(outputs or data.classes)
     blocks = make_blocks(model, width, pretrained, cuts, card.size, card.channels).float().cpu()
     example = torch.zeros(2, *card.shape)
-    check_coverage(blocks, example, is_own(model))
+    check_coverage(blocks, example, is_own(model) or data.stated.binding)
     with evaluating(blocks):
         output = blocks(example)
     if (shape := tuple(getattr(output, "shape", ()))) != (2, width):
@@ -192,13 +198,18 @@ def check_class_order(data: Data, network: nn.Module) -> None:
             f"say so with {flag('classes', ','.join(data.classes))}."
         )
 
+# %% ../../nbs/api/runner/inputs.ipynb #28b15d47
+def given_network(
+    data: Data, given: GivenModel, cuts: Any, pretrained: bool = False, new_head: bool = False
+) -> tuple[nn.Sequential, list[str]]:
+    "The blocks of `network_for` with the given weights, and notes on those."
+    outputs = len(data.stated.outputs or data.classes)
+    return given.blocks(lambda model: network_for(data, model, pretrained, cuts), outputs, new_head)
+
 # %% ../../nbs/api/runner/inputs.ipynb #7fb1bec7
 def trained_network(data: Data, options: NetworkOptions) -> tuple[nn.Sequential, list[str]]:
     "The user's model with its weights, on its device, and notes on those."
-    given = model_of(options)
-    whole = (is_own(given.maker) or str(given.maker).startswith(TORCHVISION)) and options.cuts is None
-    network = network_for(data, given.maker, cuts=[] if whole else options.cuts)
-    notes = given.load(network, new_head=False)
+    network, notes = given_network(data, model_of(options), cuts=[])
     check_class_order(data, network := network.to(pick_device(options.device)))
     return network, notes
 
@@ -236,8 +247,16 @@ def about_inputs(data: Data, network: nn.Sequential) -> dict[str, str]:
             if name == "size"
             else stated.sources.get(name)
         )
-        parts["Given" if name in known else "Read" if source else "Assumed"].append(
-            fact if name in known or not source else f"{fact} ({source})"
+        if name in known:
+            parts["Given"].append(fact)
+        elif not source:
+            parts["Assumed"].append(fact)
+        else:  # timm's record is of the pretrained weights, and so a guess for the user's
+            parts["Assumed" if source.startswith(_RECORD) else "Read"].append(f"{fact} ({source})")
+    if not data.view.transform and (turned := int(data.test.clean.source.turned.sum())):
+        parts["Assumed"].append(
+            f"images are turned as their EXIF tag says, which concerns {turned:,} (ImageFolder does not turn them, "
+            f"and nor does {flag('transform')})"
         )
     if (gives := what_it_gives(network)) != "logits":
         parts["Read"].append(
@@ -297,3 +316,18 @@ def data_for(
     named = isinstance(own.data, str) and data_name(own.data) in DATA_NAMES
     own = own.part(DataOptions, skew="none") if as_found and not named and not own.skew else own
     return read_data(own, scoring, boxes, auditing, card)
+
+# %% ../../nbs/api/runner/inputs.ipynb #ab979fdb
+def store_for(options: StoreOptions) -> Store:
+    "The store of a command that reads data."
+    store = Store.at(options.store)
+    if store.folder.is_dir() and any(store.folder.iterdir()):
+        return store
+    given = spelled_out(options.given)
+    paths = [full_path(given[name]) for name in ("data", "test") if isinstance(given.get(name), str | Path)]
+    for folder in [path for path in paths if path and store.folder.is_relative_to(path)]:
+        if store.server or not options.store:
+            beside = folder.parent / "mlruns"
+            return replace(store, folder=beside, database=store.database and beside / store.database.name)
+        raise InputError(f"The store {options.store} lies in the data. Choose a {flag('store')} outside it.")
+    return store

@@ -21,7 +21,7 @@ from ..common.files import atomic
 from ..common.hashing import digest
 from ..common.network_id import NetworkId, Shared
 from ..cues.cue import Asked
-from ..cues.relied import has_objects
+from ..cues.relied import objects_identity
 from ..cues.sample import training_groups
 from ..data.pairs import Data
 from ..methods.jobs import Job
@@ -191,7 +191,7 @@ def make_job(setup: Setup, seed: int) -> Job:
     network, classes = partial(setup.blocks, seed), len(data.classes)
     job = Job(data.train.skewed, classes, network, setup.recipe, seed, setup.device, setup.precision)
     job = replace(job, held_out=held_out, free=data.train.free, clusters=training_groups(data))
-    job = replace(job, asked=partial(_model_to_ask, setup), has_objects=partial(has_objects, data))
+    job = replace(job, asked=partial(_model_to_ask, setup), objects=partial(objects_identity, data))
     return replace(job, loss_on=setup.task.objective)
 
 # %% ../../nbs/api/runner/kinds.ipynb #3267b998
@@ -232,7 +232,7 @@ class Single(Kind):
             save_weights(run, only, network.state_dict())
         save_outputs(setup, run.network(only), network, assessed.outputs | _for_intervals(setup.data), job.curves)
         write_file(run.folder / "groups.csv", assessed.groups)
-        if assessed.examples:
+        if assessed.examples and not setup.data.burned_in:
             with atomic(run.folder / EXAMPLES) as temporary:
                 np.savez_compressed(temporary, **assessed.examples)
         costs = {f"{phase}_seconds": seconds for phase, seconds in job.seconds.items()} | {"peak_gb": memory.peak / 1e9}

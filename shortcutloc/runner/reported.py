@@ -26,8 +26,9 @@ from ..pages.advice import Advice
 from ..pages.figures import described, from_png, png
 from ..pages.files import write_file
 from ..pages.result import Page, Result, Section
-from .running import about_call, how_to_browse, named
-from ..store.folders import Damaged, Record, Run, Store, claimed
+from .inputs import store_for
+from .running import about_call, as_asked, how_to_browse
+from ..store.folders import Damaged, Record, Run, claimed
 from ..store.mirror.tracker import Tracker
 
 # %% auto #0
@@ -128,9 +129,12 @@ class Reported(Result):
 
     def _kept(self, options: MirrorOptions, settings: Settings, **found: Any) -> Self:
         "Store it and log it. `found` holds further fields of its record."
-        store, page = Store.at(options.store), replace(self._content, advice=self._advice)
-        contents = _contents(page, self._contents)
-        shown = hashlib.sha256(self._content.document(lambda figure: b"").encode(errors="replace")).hexdigest()
+        store = store_for(options)
+        page = self._whole_page()
+        contents = _contents(page, self._written_files())
+        shown = hashlib.sha256(
+            replace(page, advice={}).document(lambda figure: b"").encode(errors="replace")
+        ).hexdigest()
         run = store.run(digest(self._command, shown, contents["images/tables.json"], found["data_fingerprint"]))
         about = about_call(self._command, options, store) | found
         about |= {"setting": run.key, "label": self._command}
@@ -140,10 +144,10 @@ class Reported(Result):
                 for name, content in contents.items():
                     write_file(run.folder / name, content)
                 record = run.record if run.finished else Record(title=page.title, settings=settings, **about)
-                run.write(named(record, options))
+                run.write(as_asked(record, options, store))
                 (tracker := Tracker(store, options.track)).mirror(run)
         except OSError as error:
             warn(f"This result is not kept in {store.folder}: {error.strerror}.")
             return self
-        advice = how_to_browse("This report", store, options) if tracker.enabled else {}
+        advice = how_to_browse("This result", store, options) if tracker.enabled else {}
         return replace(self, run_id=run.key, _advice={**self._advice, **advice})

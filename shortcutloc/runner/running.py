@@ -29,11 +29,12 @@ from ..pages.advice import Advice, call_text, shell_command, spelled_out
 from .kinds import Kind, check_run
 from .setup import Setup, title_of
 from ..store.folders import Call, Damaged, Done, Record, Run, Store, claimed, save_call
+from ..store.mirror.sharing import held_back_line
 from ..store.networks import GRAPH_FILE, save_graph
 from ..training.hardware import memory_advice
 
 # %% auto #0
-__all__ = ['about_call', 'named', 'run_seed', 'run_plan', 'how_to_browse', 'mlflow_advice']
+__all__ = ['about_call', 'as_asked', 'run_seed', 'run_plan', 'how_to_browse', 'mlflow_advice']
 
 # %% ../../nbs/api/runner/running.ipynb #cb7f066e
 def _origin(options: Options) -> dict[str, Any]:
@@ -52,13 +53,14 @@ def _as_text(value: Any) -> str:
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 # %% ../../nbs/api/runner/running.ipynb #24bad1ca
-def about_call(name: str, options: Options, store: Store) -> dict[str, Any]:
+def about_call(name: str, options: MirrorOptions, store: Store) -> dict[str, Any]:
     "The fields of a record that say which call made it, and when."
     origin = _origin(options)
     texts = {key: _as_text(value) for key, value in origin.items()}
     command = call_text(name, origin) or f"sl.{name}({', '.join(map('='.join, texts.items()))})"
     about = {"kind": name, "command": command, "options": texts}
-    return about | {"versions": versions(), "mirror": store.target, "started": time.time()}
+    mirror = store.target if options.track else "local"
+    return about | {"versions": versions(), "mirror": mirror, "started": time.time()}
 
 # %% ../../nbs/api/runner/running.ipynb #8a49613e
 def _new_record(kind: Kind, seed: int) -> Record:
@@ -92,12 +94,15 @@ def _has_result(run: Run) -> bool:
         return False
     return True
 
-# %% ../../nbs/api/runner/running.ipynb #89b59bd4
-def named(record: Record, options: MirrorOptions, before: Record | None = None) -> Record:
-    "The record with the user's names for MLflow, or else with those that it had `before`."
+# %% ../../nbs/api/runner/running.ipynb #e5bd1a7c
+def as_asked(record: Record, options: MirrorOptions, store: Store, before: Record | None = None) -> Record:
+    "The record with what the options ask of MLflow, or else with what it had `before`."
     before = before or record
     return replace(
-        record, run_name=options.run_name or before.run_name, experiment=options.experiment or before.experiment
+        record,
+        run_name=options.run_name or before.run_name,
+        experiment=options.experiment or before.experiment,
+        uploads_to=store.target if options.upload_images and options.track else record.uploads_to,
     )
 
 # %% ../../nbs/api/runner/running.ipynb #1159c052
@@ -110,12 +115,13 @@ def run_seed(kind: Kind, seed: int, wait: bool = True) -> Done:
         if _has_result(run):
             say(f"Seed {seed}{kind.label and f' of {kind.label}'} has finished before, as run {run.key}.")
             kind.complete(run)
-            if setup.options.run_name or setup.options.experiment:
-                run.write(named(run.record, setup.options))
+            if setup.options.run_name or setup.options.experiment or setup.options.upload_images:
+                run.write(as_asked(run.record, kind.options, setup.store))
         else:
             for stale in [*run.folder.rglob(".partial-*"), *run.folder.rglob(".tmp*")]:  # left by a killed process
                 stale.unlink()
-            run.write(named(_new_record(kind, seed), setup.options, run.record if run.started else None))
+            before = run.record if run.started else None
+            run.write(as_asked(_new_record(kind, seed), kind.options, setup.store, before))
             if run.record.own_model and setup.options.keep_weights:
                 save_graph(run.folder / GRAPH_FILE, setup.blocks(seed), setup.shape)
             with setup.tracker.live(run) as watch, memory_advice():
@@ -148,7 +154,8 @@ def run_plan(plan: Sequence[Kind], warnings: Sequence[str] = ()) -> Call:
 def how_to_browse(what: str, store: Store, options: MirrorOptions) -> dict[str, Advice]:
     "A line for the end of a result."
     if store.server:
-        return {"MLflow": Advice(f"{what} is in MLflow, at {without_password(store.server)}")}
+        held_back = "" if options.upload_images else f" {held_back_line()}"
+        return {"MLflow": Advice(f"{what} is in MLflow, at {without_password(store.server)} .{held_back}")}
     given = {} if caller() is Caller.SHELL and store == Store.at() else {"store": options.store or store.folder}
     return {"MLflow": Advice(f"{what} is in MLflow. In a terminal:", shell_command("ui", **given))}
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -27,11 +27,11 @@ from ..models.outputs import what_it_gives
 from ..options.data import DataOptions
 from ..options.declaring import declarations
 from ..options.training import SettingOptions
-from .inputs import about_inputs, check_class_order, data_for, model_of, network_for
+from .inputs import about_inputs, check_class_order, data_for, given_network, model_of, store_for
 from .tasks import task_for
 from ..store.cards import card_for
-from ..store.folders import Store
 from ..store.mirror.tracker import Tracker
+from ..training.evaluation import finite, predict
 from shortcutloc.training.hardware import (
     cpu_has_bf16,
     free_memory,
@@ -99,7 +99,7 @@ class Setup:
         self.options, self.name = options.part(SettingOptions), model_label(model_of(options).maker)
         self.device = pick_device(options.device)
         self.precision = pick_precision(options.precision, self.device)
-        self.store = Store.at(options.store)
+        self.store = store_for(options)
         self.tracker = Tracker(self.store, options.track)
         self.given = model_of(options)
         self.model = load_code(self.given.maker) if is_code(self.given.maker) else self.given.maker
@@ -129,10 +129,13 @@ class Setup:
     def _make(self, seed: int) -> nn.Sequential:
         options = self.options
         with seeded(seed, "weights"):
-            blocks = network_for(self.data, self.model, options.pretrained and not options.weights, options.cuts)
+            given = replace(self.given, maker=self.model)
+            pretrained = options.pretrained and not options.weights
+            blocks, self.notes = given_network(self.data, given, options.cuts, pretrained, new_head=not self._trained)
         if options.weights:
-            self.notes = self.given.load(blocks, new_head=not self._trained)
-            self.notes += [] if self._trained else [_SPOILED]
+            finite(predict(blocks, self.data.test.clean[:2]))
+        if options.weights and not self._trained:
+            self.notes.append(_SPOILED)
         with seeded(seed, "head"):
             blocks = self.task.network(blocks, self.data, self.model)
         return blocks.requires_grad_() if self._trained else blocks

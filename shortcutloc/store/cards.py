@@ -43,6 +43,7 @@ def card_for(data: Data, model: Any, cuts: Any = None, gives: str = "logits") ->
         decoded=list(source.pixels.shape[1:3]),
         white=None if source.white == 255 else int(source.white),
         classes=list(data.classes),
+        reading=stated.reading,
         gives=gives,
         outputs=stated.outputs,
         finding=stated.finding,
@@ -57,19 +58,20 @@ def card_json(card: Card) -> dict[str, Any]:
     return {"shortcutloc_format": CARD_FORMAT, **card_fields(card), **derived}
 
 # %% ../../nbs/api/store/cards.ipynb #aed5c05f
-def _as_rgb(original: Any, white: int | None) -> Image.Image:
+def _as_rgb(original: Any, card: Card) -> Image.Image:
+    white = card.white
     if white and isinstance(original, np.ndarray) and original.ndim == 2 and original.dtype.kind == "i":
         original = original.clip(0, 65535).astype(np.uint16)
     if is_deep(image := to_image(original)) and white is None:
         raise InputError("This network was trained on 8-bit images. Bring these to 8 bits first.")
-    return to_rgb(image, white or 255)
+    return to_rgb(image, white or 255, card.reading == "viewer")
 
 # %% ../../nbs/api/store/cards.ipynb #6888537d
 def network_inputs(
     card: Card, originals: Sequence[Any], transform: Callable[[Image.Image], Any] | None = None
 ) -> Tensor:
     "A batch for the network, from PIL images or arrays of any size. A card that names a `transform` needs it."
-    images = [_as_rgb(original, card.white) for original in originals]
+    images = [_as_rgb(original, card) for original in originals]
     if transform:
         return transformed(transform, images)
     height, width = sides(card.size)

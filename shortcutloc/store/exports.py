@@ -5,6 +5,7 @@
 # %% ../../nbs/api/store/exports.ipynb #2ed10458
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from ..common.cards import CARD_FORMAT, Card, sides
 from ..common.checks import parse_call
+from ..common.messages import InputError
 from ..common.outputs import CONFIG, WEIGHTS, save_output
 from shortcutloc.models.architectures import (
     NETWORKS,
@@ -27,6 +29,7 @@ from shortcutloc.models.architectures import (
     timm_name,
 )
 from ..models.huggingface import TransformersModel, pretrained_files
+from ..models.stated import timm_settings
 from ..models.weights import origin_of
 from .cards import card_json
 from ..training.hardware import seeded
@@ -49,6 +52,8 @@ def _for_timm(card: Card, name: str, arguments: dict[str, Any]) -> dict[str, Any
     layers = {key: getattr(known, key, None) for key in ("first_conv", "classifier")}
     inputs = {"input_size": card.shape, "interpolation": card.interpolation} | _timm_crop(card)
     inputs |= {key: stated[key] for key in ("mean", "std") if key in stated}
+    if not _timm_can_prepare(card, inputs):
+        inputs["interpolation"] = _NOT_TIMMS
     return {
         "architecture": name.partition(".")[0],
         "label_names": card.outputs or card.classes,
@@ -56,12 +61,24 @@ def _for_timm(card: Card, name: str, arguments: dict[str, Any]) -> dict[str, Any
         "pretrained_cfg": layers | inputs | {"fixed_input_size": sized_by_input(name)},
     }
 
+# %% ../../nbs/api/store/exports.ipynb #9416a603
+_NOT_TIMMS = "timm cannot prepare this model's images: see transform, resize and size in its config.json"
+
+
+def _timm_can_prepare(card: Card, inputs: Mapping[str, Any]) -> bool:
+    "Whether timm, told of the `inputs`, would resize and crop as the card says."
+    if card.transform or not card.resize:
+        return not card.transform
+    with contextlib.suppress(InputError):
+        return (timm_settings(inputs)["resize"] or "{}x{}".format(*sides(card.size))) == card.resize
+    return False
+
 # %% ../../nbs/api/store/exports.ipynb #aecb3340
 def _timm_arguments(card: Card, name: str) -> dict[str, Any]:
     arguments = {key: value for key, value in parse_call(card.model)[1].items() if key != "head"}
-    arguments |= (
-        {"img_size": card.size if isinstance(card.size, int) else sides(card.size)} if sized_by_input(name) else {}
-    )
+    size = arguments.pop("positions", card.size)
+    if sized_by_input(name):
+        arguments["img_size"] = size if isinstance(size, int) else sides(size)
     return arguments | ({"in_chans": 1} if card.channels == 1 else {})
 
 # %% ../../nbs/api/store/exports.ipynb #78b309a6

@@ -26,7 +26,7 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from ..common.checks import check_format
-from ..common.files import write_json
+from ..common.files import FORMULA_START, write_json
 from ..common.hashing import digest
 from ..common.messages import InputError, say
 from ..common.network_id import NetworkId
@@ -38,7 +38,7 @@ __all__ = ['RUN_FORMAT', 'CALL_FORMAT', 'Record', 'write_record', 'read_record',
            'claimed', 'Done', 'uri_path', 'Store', 'Call', 'save_call', 'calls_of']
 
 # %% ../../nbs/api/store/folders.ipynb #bd00a59e
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,8 @@ class Record:
     device: str = "cpu"
     threads: int = 1
     mirror: str = "local"  # which MLflow store it is meant for
+    uploads_to: str = ""  # the server that may have its images, names and paths, if the user said so
+    mark: str = ""  # in a copy for a server, which lacks some settings: the mark of them all
     started: float = 0
     ended: float | None = None
     networks: dict[NetworkId, dict[str, float]] = field(default_factory=dict)  # the scores of each
@@ -170,11 +172,16 @@ class Run:
             raise Damaged(path) from None
 
 # %% ../../nbs/api/store/folders.ipynb #5476aee9
+_NAMES = ("shared", "label", "attribute", "object", "finding", "about")  # columns in which 007 and NA are text
+
+
 def read_stored_table(path: Path) -> pd.DataFrame:
-    "One of a run's CSV files."
+    "One of a run's CSV files, with its text as it was before it was made safe for a spreadsheet."
     with contextlib.suppress(FileNotFoundError, ValueError):
         if (content := path.read_bytes()).endswith(b"\n"):
-            return pd.read_csv(io.BytesIO(content), dtype={"shared": str})
+            kinds = dict.fromkeys(_NAMES, str)
+            table = pd.read_csv(io.BytesIO(content), dtype=kinds, keep_default_na=False, na_values=[""])
+            return table.replace(f"^'(?={FORMULA_START})", "", regex=True)
     raise Damaged(path)
 
 # %% ../../nbs/api/store/folders.ipynb #afb1c2a8

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..common.cards import VERSION_1
+from ..common.cards import VERSION_1, VERSION_2
 from ..common.hashing import digest
 from ..common.messages import flag
 from ..common.network_id import NetworkId
@@ -42,7 +42,14 @@ def upgraded_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     if stored.get("status") == "finished":
         derived["ended"] = stored["started"] + stored.get("metrics", {}).get("step_seconds", 0)
     digits = {"built_in_digits": any("built-in digits" in note for note in stored["notes"])}
-    return digits | dict(stored) | {name: value for name, value in derived.items() if not stored.get(name)}
+    record: dict[str, Any] = (
+        digits | dict(stored) | {name: value for name, value in derived.items() if not stored.get(name)}
+    )
+    if record["card"].get("size"):
+        record["card"] = VERSION_2 | record["card"]
+    if record.get("options", {}).get("track") in ("false", "0"):  # version 2 meant such a run for the server too
+        record["mirror"] = "local"
+    return record
 
 # %% ../../nbs/api/store/migrations.ipynb #2daf6601
 def upgraded_cuts(cuts: pd.DataFrame, paired: bool) -> pd.DataFrame:

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -19,31 +18,19 @@ from torch import Tensor, nn
 from ..common.messages import InputError, progress
 from ..common.network_id import NetworkId, Shared
 from ..data.pairs import Images
+from ..models.outputs import evaluating
 from .fast.allocation import reusing_memory
 from .fast.kernels import fresh, laid_out
 from .hardware import autocast, runs_side_by_side, side_by_side
 from .paired import Family, PairedTrainer, prefix_length
 
 # %% auto #0
-__all__ = ['eval_batch', 'evaluating', 'predict', 'finite', 'predict_all']
+__all__ = ['eval_batch', 'predict', 'finite', 'predict_all']
 
 # %% ../../nbs/api/training/evaluation.ipynb #5b5a1c6b
 def eval_batch(images: Images, device: torch.device) -> int:
     "A batch size whose activations stay in cache on a CPU, or fill a GPU."
     return int(np.clip(2 ** (23 if device.type == "cuda" else 19) // images.view.size**2, 32, 256))
-
-# %% ../../nbs/api/training/evaluation.ipynb #b6c99e86
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    "Within this block, the module is in eval mode and takes no gradients."
-    modes = {layer: layer.training for layer in module.modules() if hasattr(layer, "training")}  # frozen ones have none
-    try:
-        module.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
 
 # %% ../../nbs/api/training/evaluation.ipynb #a06b357a
 def predict(network: nn.Module, images: Images, precision: str = "float32") -> np.ndarray:

@@ -77,8 +77,18 @@ def repair():
     return sl.repair(**SETTING, model="net.py:net", cuts="head", weights="model/model.safetensors", epochs=8)
 
 
+def reported():
+    """An audit, an evaluation, and a repair that looked for its cue, by name."""
+    given = {"data": "images.npz", "model": "net.py:net", "weights": "model/model.safetensors", "store": "store"}
+    return {
+        "audit": sl.audit(**given, skew="brightness"),
+        "evaluate": sl.evaluate(**given, skew="brightness"),
+        "audited": sl.repair(**given, cuts="head", epochs=2),
+    }
+
+
 def table_of(result):
-    return next(getattr(result, name) for name in ("errors", "runs", "scores") if hasattr(result, name))
+    return next(getattr(result, name) for name in ("errors", "runs", "scores", "findings") if hasattr(result, name))
 
 
 def members(kind):
@@ -113,4 +123,7 @@ def write():
     Path("tables").mkdir()
     for name, result in results.items():
         table_of(result).to_csv(f"tables/{name}.csv", index=False)
+    Path("reported").mkdir()
+    for name, result in reported().items():
+        table_of(result).assign(run_id=result.run_id).to_csv(f"reported/{name}.csv", index=False)
     Path("interface.json").write_text(json.dumps(interface(), indent=0))

@@ -31,7 +31,8 @@ from ...cues.sample import Sample
 from ...cues.swaps import Search, find_cues
 from ...cues.words import with_words, word_list
 from ...data.cache import cache_folder
-from ...data.columns import listed
+from ...data.columns import Columns, listed
+from ...data.copies import LOOKED_FOR
 from ...data.encoder import Encoded, why_no_encoder
 from ...data.inferred import infer, inferred_table
 from ...data.pairs import Data
@@ -46,6 +47,7 @@ from shortcutloc.runner.inputs import (
     data_for,
     has_trained_model,
     settings_with_model,
+    store_for,
     trained_name,
     trained_network,
 )
@@ -83,7 +85,14 @@ def _columns(data: Data, rows: np.ndarray) -> pd.DataFrame:
     if sheet:
         names = sheet.cells.columns
         labels = listed(given.label, names) if given.label else [find_column(names, None, LABEL_NAMES, "label")]
-        roles = [*labels, sheet.file, given.attribute, given.group, given.split or "split", given.shortcut_free]
+        roles = [
+            *labels,
+            sheet.file,
+            given.attribute,
+            given.group,
+            Columns.of(given).split or "split",
+            given.shortcut_free,
+        ]
         taken = {name.strip().casefold() for name in roles if name}
         others = sheet.cells.iloc[rows].set_axis(rows).loc[:, ~names.str.casefold().isin(taken)]
         columns = others.apply(lambda cells: plain_numbers(values_of(cells)))
@@ -112,7 +121,7 @@ def _tested(data: Data, sample: Sample, beside: _Beside, background: bool) -> st
     }
     texts = [
         f"The {'background, the ' * background}border, regions, the colour distribution, the fine texture, "
-        "and copies across the splits.",
+        f"and copies across the splits, also {LOOKED_FOR} ones.",
         *(f"{what}: {some(names, 20)}." for what, names in lists.items() if names),
         f"Of {len(data.train):,} training images, {searched:,} were searched and {held:,} others measured.",
     ]
@@ -211,6 +220,7 @@ def audit(options: AuditOptions) -> Audit:
     "Find what predicts the class on its own, and what a model relies on."
     options, phrases = _with_model(options), word_list(options.words)
     pick_device(options.device)
+    store_for(options)
     data = data_for(options, as_found=True, auditing=True)
     network, notes = trained_network(data, options) if has_trained_model(options) else (None, [])
     obstacle = why_no_encoder(data.train.skewed.source, data.train.skewed.rows, data.options.encoder)
@@ -231,5 +241,6 @@ def audit(options: AuditOptions) -> Audit:
     page = Page(f"Audit of {data.settings.data}", lead, _warnings(search, beside), [], about=about)
     maps = heat_sections(network, tested, data.classes) if network is not None and tested else {}
     files = {} if seen.inferred is None else {"inferred.csv": inferred_table(data.listing, seen.inferred)}
-    result = audit_result(data, search, cues, page, maps, files)._with_advice(next_steps(cues, data, options))
+    result = audit_result(data, search, cues, page, maps, files)._showing(data, options)
+    result = result._with_advice(next_steps(cues, data, options))
     return _kept(result, cues, data, options)

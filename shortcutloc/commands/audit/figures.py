@@ -83,7 +83,7 @@ def plot_column(cue: ColumnCue, sample: Sample, classes: Sequence[str]) -> Figur
         {name: own, f"not {name}": ~own}.items(), {f"as in {name}": pointing, "as in the rest": ~pointing}.items()
     ):
         if len(rows := _drawn(members & side)):
-            captions = [] if cue.private else cue.levels.iloc[rows].tolist()
+            captions = cue.levels.iloc[rows].tolist()
             strips.append(Strip.of(f"{who},\n{cue.name} {what}", sample.images[rows], captions))
     return plot_strips(strips)
 

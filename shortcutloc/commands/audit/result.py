@@ -33,6 +33,7 @@ from ...cues.relied import about_reliance, subject
 from ...cues.sample import Sample
 from ...cues.swaps import Search
 from ...data.pairs import Data
+from ...options.data import FILE_PREFIX
 from ...pages.result import Page, Section, settings_section
 from ...runner.reported import Reported
 from ...stats.estimates import Estimate
@@ -93,7 +94,7 @@ def level_counts(levels: pd.Series, sample: Sample, classes: Sequence[str]) -> p
     "How many images of the sample each level has in each class."
     common = levels.where(levels.isin(levels.value_counts().index[:MOST_LEVELS]), "(others)")
     counts = pd.crosstab(common.to_numpy(), np.array(classes)[sample.images.labels])
-    numbers = pd.to_numeric(counts.index.str.split(" to ").str[0], errors="coerce")
+    numbers = pd.to_numeric(counts.index.str.removeprefix("value ").str.split(" to ").str[0], errors="coerce")
     return counts.iloc[np.argsort(numbers, kind="stable")].rename_axis(index=None, columns=None)
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #fac7d958
@@ -103,8 +104,9 @@ def _column_section(cue: ColumnCue, search: Search, classes: Sequence[str]) -> S
     if seen := _cell(cue.detectability, area=True):
         texts.append(f"Within a class, the images predict it with an AUC of {seen}.")
     if cue.private:
-        texts.append("Its many values may identify people, so they are not shown.")
-    counts = None if cue.private else level_counts(cue.levels, sample, classes).reset_index(names=f"{cue.name} ")
+        named = flag("attribute", cue.name if cue.kind is CueKind.COLUMN else f"{FILE_PREFIX}{cue.name}")
+        texts.append(f"Its values may identify people, so they are numbered here. {named} shows them.")
+    counts = level_counts(cue.levels, sample, classes).reset_index(names=f"{cue.name} ")
     return Section("", " ".join(texts), counts, plot_column(cue, sample, classes), detail=True)
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #417b3aa4

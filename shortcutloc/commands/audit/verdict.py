@@ -10,13 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...cues.causes import is_indirect
-from ...cues.columns import LEAST_PULL
+from ...cues.columns import LEAST_PULL, MOST_LEVELS
 from ...cues.cue import ColumnCue, Cue, CueKind, SwapCue
 from ...cues.groups import GroupsCue
 from ...cues.relied import about_reliance, capital, most_relied, subject
 from ...cues.sample import Sample
 from ...cues.swaps import Search
-from ...stats.estimates import Estimate
 
 # %% auto #0
 __all__ = ['about_data', 'asked_name', 'about_pull', 'data_finding', 'verdict']
@@ -37,7 +36,7 @@ def _contrast(cue: ColumnCue, sample: Sample, name: str) -> str:
 def about_data(cue: Cue, sample: Sample, classes: Sequence[str]) -> str:
     "A sentence on a cue that predicts the class."
     name = classes[cue.label or 0]
-    if not isinstance(cue, ColumnCue) or cue.private:
+    if not isinstance(cue, ColumnCue) or (cue.private and cue.levels.nunique() > MOST_LEVELS):
         return f"On its own, {subject(cue)} predicts class {name} with an AUC of {cue.auc.mean:.2f}."
     if cue.kind is CueKind.FILE and not is_indirect(cue):
         return f"The classes seem to differ in source: {subject(cue)} is {_contrast(cue, sample, name)}."

@@ -195,7 +195,7 @@ def clean(options: CleanOptions) -> Cleaning:
     mask, saved = _given_mask(options), _saved_cleaner(options)
     if not options.out:
         data = data_for(options, as_found=True)
-        return cleaning_result(data, _fit(data, options, saved), options.seed)._with_advice({})
+        return cleaning_result(data, _fit(data, options, saved), options.seed)._showing(data, options)._with_advice({})
     named = _named_paths(options)
     check_apart(options.out, [named[name] for name in _READ_WHOLE if name in named and named[name].exists()])
     drawn = [Path(options.mask)] if isinstance(options.mask, str | Path) else []
@@ -207,5 +207,5 @@ def clean(options: CleanOptions) -> Cleaning:
         fitted = _fit(data, options, saved)
         written = _write(copy, fitted, options, place, request)
     reader = None if data.paired or fitted.cleaner.idle else partial(read_back, copy, place.folder)
-    result = cleaning_result(data, fitted, options.seed, written, reader)
+    result = cleaning_result(data, fitted, options.seed, written, reader)._showing(data, options)
     return result._with_advice({"Next": _how_to_load(copy, place.folder)})

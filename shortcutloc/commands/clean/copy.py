@@ -175,7 +175,7 @@ def _columns(data: Data, sheet: Sheet | None) -> dict[str, Any]:
     "The options that name the columns of the user's `sheet`, or else of one that `new_sheet` made."
     if sheet is None:
         return {role: role for role in ("attribute", "group", "shortcut_free") if role in data.listing.table}
-    named = {role.name: getattr(data.options, role.name) for role in fields(Columns)}
+    named = {role.name: getattr(data.options, role.name) for role in fields(Columns) if role.name != "held_out"}
     return {role: name for role, name in named.items() if name}
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #f27b9f0e

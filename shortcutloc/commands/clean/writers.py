@@ -19,23 +19,12 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, TiffImagePlugin
 from torch import Tensor
 
 from ...data.dicom import is_dicom, rewrite_dicom
-from ...data.images import deep_values, is_deep, open_image
+from ...data.images import deep_values, is_deep, open_image, turned_back
 from ...data.tables import Sheet, copy_table
 from ...methods.silverlining.cleaner import cover
 
 # %% auto #0
 __all__ = ['Change', 'changed_image', 'clean_image', 'fits_copy', 'write_table', 'new_sheet']
-
-# %% ../../../nbs/api/commands/clean/writers.ipynb #ff061755
-_UNDO = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_90",
-    7: "TRANSVERSE",
-    8: "ROTATE_270",
-}
 
 # %% ../../../nbs/api/commands/clean/writers.ipynb #7ca65c20
 @dataclass(frozen=True)
@@ -129,8 +118,7 @@ def clean_image(
         exif = _plain_tags(original.getexif())
         profile = original.info.get("icc_profile") if original.mode != "CMYK" else None
         image = changed_image(ImageOps.exif_transpose(original), change, white)
-    if undo := _UNDO.get(exif.get(0x0112, 1)):
-        image = image.transpose(Image.Transpose[undo])
+    image = turned_back(image, exif)
     options: Any = {"JPEG": {"quality": 95, "subsampling": 0}, "WEBP": {"lossless": True}}.get(str(kind), {})
     tags = {"exif": exif} if exif and kind != "TIFF" else {}
     image.save(target, kind, icc_profile=profile, **options, **tags)

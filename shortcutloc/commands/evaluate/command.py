@@ -41,6 +41,7 @@ from shortcutloc.runner.inputs import (
     has_trained_model,
     picked_finding,
     settings_with_model,
+    store_for,
     trained_name,
     trained_network,
 )
@@ -235,10 +236,12 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
     if not has_trained_model(options):
         raise InputError(f"There is nothing to evaluate. Give the trained {flag('weights')}.")
     pick_device(options.device)
+    store_for(options)
     data = data_for(options, scoring=True)
     network, notes = trained_network(data, options)
     about = about_model(data, network, notes)
     every = data.stated.outputs and not picked_finding(data.stated.outputs, data.options)
     result = (_all_findings if every else _one_label)(trained_name(options), data, network, about)
-    result, settings = result._with_advice(_next_step(data, options)), settings_with_model(data, options)
+    result = result._showing(data, options)._with_advice(_next_step(data, options))
+    settings = settings_with_model(data, options)
     return result._kept(options, settings, data_fingerprint=data.fingerprint, **_for_the_store(result))

@@ -15,18 +15,11 @@ from torch import nn
 
 from ...common.messages import flag
 from ...cues.relied import capital
+from ...data.copies import LOOKED_FOR
 from ...data.inferred import CAUTION
 from ...data.pairs import Data, wholly_confounded
-from shortcutloc.runner.inputs import (
-    about_inputs,
-)
-from shortcutloc.runner.scoring import (
-    about_copies,
-    clusters_of,
-    cue_name,
-    has_no_copy,
-    reliance_of,
-)
+from ...runner.inputs import about_inputs
+from ...runner.scoring import about_copies, clusters_of, cue_name, has_no_copy, reliance_of
 from ...stats.contributions import percent
 from ...stats.estimates import span
 from ...stats.reliance import reliance_verdict
@@ -82,7 +75,7 @@ def about_groups(data: Data, groups: pd.DataFrame, found: Mapping[str, float]) -
 def _unseen(data: Data) -> str:
     if data.listing.table["split"].nunique() == 1:
         return "There is no training split in which to look for copies, so these images are taken as unseen."
-    return "The model was trained on the training split alone."
+    return f"The model was trained on the training split alone. Copies were looked for there, also {LOOKED_FOR} ones."
 
 
 def _assumed(data: Data) -> str:

@@ -269,5 +269,5 @@ def mitigate(options: MitigateOptions) -> Mitigation:
     plan = MethodRun.plan(setup, options)
     say(repr(setup))
     call = run_plan(plan, _unseen_groups(setup.data, plan))
-    result = mitigation_of(call)
+    result = mitigation_of(call)._showing(setup.data, options)
     return result._with_advice(mlflow_advice(setup, call) | _export_advice(result, call, options))

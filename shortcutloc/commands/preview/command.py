@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from .options import PreviewOptions
 from ...data.pairs import Data
 from ...data.splitting import in_turns
 from ...options.data import DataOptions
@@ -84,8 +85,8 @@ class Preview(Result):
         return {"groups.csv": self.groups, "pairs.png": self.plot()}
 
 # %% ../../../nbs/api/commands/preview/command.ipynb #e564ea09
-@takes(DataOptions)
-def preview(options: DataOptions) -> Preview:
+@takes(PreviewOptions)
+def preview(options: PreviewOptions) -> Preview:
     "Show clean and skewed images in pairs, and count the groups before and after pairing."
     data = data_for(options)
-    return Preview(data.groups(), data)
+    return Preview(data.groups(), data)._showing(data, options)

@@ -209,7 +209,7 @@ def repair_of(call: Call, model: Any = None) -> Repair:
     run = call.runs[best]
     record, scores = run.record, run.table("scores")
     can_build = record.networks and (model is not None or not record.own_model)
-    groups = pd.read_csv(run.folder / "groups.csv", converters={"label": str, "attribute": str})  # 007 and NA are names
+    groups = run.table("groups")
     effects, others = (
         run.table(name) if (run.folder / f"{name}.csv").exists() else pd.DataFrame() for name in ("effects", "others")
     )
@@ -232,4 +232,5 @@ def repair(options: RepairOptions) -> Repair:
         say(f"This takes about {minutes:,.0f} minutes, less what an earlier try has kept.")
     (kind,) = RepairRun.plan(setup, options)
     call = run_plan([kind])
-    return repair_of(call, kind.setup.model)._with_advice(mlflow_advice(kind.setup, call))
+    result = repair_of(call, kind.setup.model)._showing(kind.setup.data, options)
+    return result._with_advice(mlflow_advice(kind.setup, call))

@@ -17,7 +17,7 @@ from ...runner.scoring import clusters_of
 from ...stats.estimates import MIN_CLUSTERS, effective_clusters
 
 # %% auto #0
-__all__ = ['AS_IT_IS', 'Graded', 'was_training', 'RepairImages', 'repair_images']
+__all__ = ['AS_IT_IS', 'Graded', 'was_training', 'is_painted', 'RepairImages', 'repair_images']
 
 # %% ../../../nbs/api/commands/repair/images.ipynb #2498ac27
 @dataclass(frozen=True, eq=False)
@@ -73,10 +73,16 @@ def _parted(data: Data) -> tuple[Graded, Graded, str]:
 AS_IT_IS = "as it is"
 
 
+def is_painted(data: Data) -> bool:
+    "Whether the data's cue is one that we paint on, and not one that the images have."
+    return data.test.clean.paint is not None and not data.moves
+
+
 def _as_it_is(data: Data) -> Images:
-    if data.moves:
-        return replace(data.test.clean, paint=None)
-    return data.whole_test if data.settings.skew.only_sampled else data.test.skewed
+    "The user's test images, with nothing painted on them or swapped into them."
+    if data.settings.skew.sampled:
+        return data.whole_test
+    return replace(data.test.clean, paint=None) if data.test.clean.paint else data.test.skewed
 
 # %% ../../../nbs/api/commands/repair/images.ipynb #ae60e401
 def _tests(data: Data) -> dict[str, Graded]:

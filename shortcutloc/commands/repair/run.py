@@ -18,7 +18,7 @@ from .bias import balanced_shift, set_bias, worst_group_shift
 from .choosing import Candidate, choose, middle, search
 from .effects import Outputs, effects_table, groups_table, others_table, score_table
 from .examples import before_and_after, keep_examples, removed_cue
-from .images import AS_IT_IS, repair_images, was_training
+from .images import AS_IT_IS, is_painted, repair_images, was_training
 from .options import RepairOptions
 from .remedies import Plan, Remedy, audited_plan, named_plan
 from .retraining import dfr_of, first_blocks, retrain_from
@@ -26,11 +26,11 @@ from ...common.files import atomic
 from ...common.hashing import digest
 from ...common.messages import InputError, flag, say, some
 from ...common.network_id import NetworkId, Shared
-from ...cues.relied import Relied, has_objects, relied_on
+from ...cues.relied import Relied, has_objects, objects_identity, relied_on
 from ...data.loading import read_data
 from ...data.swaps import moves_of
 from ...methods.jobs import Job
-from ...options.data import DataOptions
+from ...options.data import ENCODER, DataOptions
 from ...pages.files import write_file
 from ...runner.inputs import asked_model
 from ...runner.kinds import KINDS, Cost, Count, Kind, Watch, make_job, output_bytes, save_outputs
@@ -159,7 +159,7 @@ def _measure(
         tests = dict([first, *((name, more[name]) for name in ("skewed", "counter")), last])
         plan = replace(plan, images=replace(plan.images, tests=tests))
     outputs = {name: _outputs(setup, plan, each) for name, each in networks.items()}
-    if "repaired" in networks:
+    if "repaired" in networks and not setup.data.burned_in:
         cue = removed_cue(swapped or data, outputs["original"], moves_of(skew) if skew else ())
         unseen = swapped.test.counter if swapped and was_training(swapped, swapped.test.clean) else None
         keep_examples(run, {"examples": before_and_after(plan.data, networks, outputs, unseen), "cue": cue})
@@ -307,6 +307,10 @@ class RepairRun(Kind):
                 data.whole_test.source.hashes[data.whole_test.rows], data.whole_test.labels
             )
         own |= {} if data.paired else {"audited": "with objects" if has_objects(data) else "without objects"}
+        if not data.paired and (data.options.masks or (data.options.encoder != ENCODER and has_objects(data))):
+            own["objects"] = digest(objects_identity(data), data.options.encoder)
+        if is_painted(data):
+            own["as_it_is"] = "unpainted"
         return own | ({"trials": True} if is_large(self.setup.blocks(0)) else {})
 
     def cost(self, step_seconds: Callable[[Sequence[Shared]], float]) -> Cost:

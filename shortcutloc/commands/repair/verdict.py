@@ -177,9 +177,9 @@ def repair_warnings(
 ) -> list[str]:
     "What a reader should know before trusting the new network. By default the balanced error has to be `confirmed`."
     texts, after = [], _after(scores)
-    if (plain := _errors(scores)["original"].iloc[-1]) > 0.8 * (1 - 1 / len(classes)):
+    if (plain := _errors(scores)["original"].min()) > 0.8 * (1 - 1 / len(classes)):
         texts.append(
-            f"The original has {percent(plain)} balanced error on the test set as it is. Check that it was trained "
+            f"The original has {percent(plain)} balanced error or more on every test set. Check that it was trained "
             f"with {flag('normalize', normalize)}, at this size, and on the classes in this order: {some(classes, 20)}."
         )
     if len(after) and not (after["change_high"].iloc[0] < 0 if confirmed is None else confirmed):

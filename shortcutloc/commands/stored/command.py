@@ -28,7 +28,7 @@ from ..repair.command import repair_of
 from ..repair.run import RepairRun
 from .options import ExportOptions
 from ...common.checks import Registry
-from ...common.messages import say, some
+from ...common.messages import InputError, flag, say, some
 from ...common.outputs import CONFIG, WEIGHTS, check_output
 from ...common.stopping import stoppable
 from ...options.declaring import Options, takes
@@ -133,7 +133,10 @@ def load_result(
     "The result of the latest command that returned this run. It needs no data."
     run, _ = locate(source := Store.at(store), run_id)
     result: Result
-    if (record := run.record).kind in _REPORTED:
+    if (record := run.record).mark:
+        remedy = f"Load it where it ran, or repeat its command there with {flag('upload_images', True)}"
+        raise InputError(f"The server has the networks and scores of run {run_id}, and not its report. {remedy}.")
+    if record.kind in _REPORTED:
         made, options = _REPORTED[record.kind]
         result = made._stored(run)
     else:

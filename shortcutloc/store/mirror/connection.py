@@ -21,12 +21,13 @@ from ...common.messages import InputError, without_password
 from ..folders import Store, uri_path
 
 # %% auto #0
-__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'OURS', 'DESCRIPTION', 'WITH_DELETED', 'our_experiments', 'files_place',
-           'experiment_id', 'open_client', 'connect', 'MirrorFailed', 'using_mlflow']
+__all__ = ['EXPERIMENT', 'KEY', 'KIND', 'NETWORK', 'HELD_BACK', 'OURS', 'DESCRIPTION', 'WITH_DELETED', 'our_experiments',
+           'files_place', 'experiment_id', 'open_client', 'connect', 'MirrorFailed', 'using_mlflow']
 
 # %% ../../../nbs/api/store/mirror/connection.ipynb #2f247957
 EXPERIMENT = "shortcutloc"
 KEY, KIND, NETWORK = "shortcutloc.key", "shortcutloc.kind", "shortcutloc.network"  # our tags
+HELD_BACK = "shortcutloc.held_back"  # `true` on a run whose server got only what may be shared
 OURS = "shortcutloc.experiment"  # an experiment's tag
 DESCRIPTION = "mlflow.note.content"  # the tag that the UI shows as one
 WITH_DELETED = 3  # MLflow's ViewType.ALL

@@ -6,19 +6,22 @@
 from __future__ import annotations
 
 import re
+import tempfile
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ...common.files import link
 from ...common.network_id import NetworkId
-from ..folders import Record, Run, Store, read_stored_table
+from ..folders import Record, Run, Store, read_stored_table, write_record
 from ..migrations import FORMAT, MIRROR_FORMAT, NAME, is_outdated, upgraded_mlflow_run
-from .connection import DESCRIPTION, KEY, KIND, NETWORK, experiment_id
+from .connection import DESCRIPTION, HELD_BACK, KEY, KIND, NETWORK, experiment_id
 from .models import add_loading_code, local_place, log_model
 from .names import child_name, parent_name, setting_mark
+from .sharing import holds_back, may_be_shared, shared_card, shared_record
 from .status import MlflowRun, files_in, is_behind
 from ..networks import saved_network, weights_path
 
@@ -54,7 +57,9 @@ class Mirror:
     "The MLflow runs of one run folder."
 
     def __init__(self, store: Store, client: Any, run: Run, experiment: str | None = None) -> None:
-        self.store, self.client, self.run, self.record = store, client, run, run.record
+        self.store, self.client, self.run = store, client, run
+        self.holds_back = holds_back(store, run.record)
+        self.record = shared_record(run.record) if self.holds_back else run.record
         self.experiment = experiment or experiment_id(store, client, self.record.experiment)
         self.runs = mirrored_runs(client, self.experiment, run.key, self.record.started)
         self.logged: dict[tuple[str, str], int] = {}  # the last step of each curve in MLflow
@@ -77,16 +82,25 @@ class Mirror:
         if network not in self.runs:
             name = self.name(network)
             tags = {KEY: self.run.key, KIND: self.record.kind, NAME: name, FORMAT: MIRROR_FORMAT}
+            if self.holds_back:
+                tags[HELD_BACK] = "true"
             if network != _PARENT:
                 tags |= {KIND: "network", NETWORK: str(network), "mlflow.parentRunId": self.get().info.run_id}
             started = int(1000 * self.record.started) - len(self.runs)  # which keeps them in order in the UI
             self.runs[network] = self.client.create_run(self.experiment, started, tags, name)
             self.new.add(self.runs[network].info.run_id)
         found = self.runs[network]
-        if not found.data.params:
-            found.data.params.update(_parameters(self.record, network))
-            self.client.log_batch(found.info.run_id, params=[Param(*item) for item in found.data.params.items()])
+        if not found.data.params or self.has_more_for(found):
+            missing = {
+                key: value for key, value in _parameters(self.record, network).items() if key not in found.data.params
+            }
+            found.data.params.update(missing)
+            self.client.log_batch(found.info.run_id, params=[Param(*item) for item in missing.items()])
         return found
+
+    def has_more_for(self, found: Any) -> bool:
+        "Whether things were held back from this MLflow run that it may have now."
+        return found.data.tags.get(HELD_BACK) == "true" and not self.holds_back
 
     def mark(self, status: str) -> None:
         "Give every unfinished run this status."
@@ -107,11 +121,19 @@ class Mirror:
             self.client.log_batch(key[0], metrics)
             self.logged[key] = metrics[-1].step
 
-# %% ../../../nbs/api/store/mirror/logging.ipynb #14ae80f3
+# %% ../../../nbs/api/store/mirror/logging.ipynb #fe678cd8
 def _log_files(mirror: Mirror, folder: Path, found: Any) -> None:
     place = local_place(mirror.store, found.info.artifact_uri)
+    everything = mirror.record.uploads_to == mirror.store.target
     for file in files_in(folder):
-        link(file, place / file.name) if place else mirror.client.log_artifact(found.info.run_id, str(file))
+        if place:
+            link(file, place / file.name)
+        elif everything or may_be_shared(file):
+            mirror.client.log_artifact(found.info.run_id, str(file))
+        elif file.name == "run.json":
+            with tempfile.TemporaryDirectory() as scratch:
+                write_record(copy := Path(scratch, file.name), shared_record(mirror.run.record))
+                mirror.client.log_artifact(found.info.run_id, str(copy))
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #c3e34c16
 def _log_scores(mirror: Mirror, found: Any, scores: Mapping[str, float], model: str | None = None) -> None:
@@ -133,6 +155,7 @@ def _log_network(mirror: Mirror, network: NetworkId) -> None:
     model = None
     if weights_path(run, network).exists():
         saved, new = saved_network(run, network), found.info.run_id in mirror.new
+        saved = replace(saved, card=shared_card(saved.card)) if mirror.holds_back else saved
         model = log_model(mirror.store, mirror.client, found, saved, mirror.name(network), new)
     _log_scores(mirror, found, mirror.record.networks[network], model)
     _log_files(mirror, run.network(network), found)
@@ -149,7 +172,7 @@ def _rename(mirror: Mirror, network: NetworkId) -> None:
 # %% ../../../nbs/api/store/mirror/logging.ipynb #135d51b4
 def _describe(mirror: Mirror, parent: Any) -> None:
     text = mirror.record.verdict or mirror.record.title
-    if DESCRIPTION not in parent.data.tags:
+    if DESCRIPTION not in parent.data.tags or mirror.has_more_for(parent):
         mirror.client.set_tag(parent.info.run_id, DESCRIPTION, re.sub(r"[][\\<>`*_~]", r"\\\g<0>", text))
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #48174a90
@@ -169,9 +192,11 @@ def log_run(mirror: Mirror) -> dict[str, str]:
     for network in mirror.record.networks:
         if is_behind(mirror.store, MlflowRun.of(mirror.get(network)), run.network(network)):
             _log_network(mirror, network)
-    if is_behind(mirror.store, MlflowRun.of(parent), run.folder):
+    if is_behind(mirror.store, MlflowRun.of(parent), run.folder) or mirror.has_more_for(parent):
         _log_scores(mirror, parent, mirror.record.metrics)
         _log_files(mirror, run.folder, parent)
         _describe(mirror, parent)
+        if mirror.has_more_for(parent):
+            mirror.client.set_tag(parent.info.run_id, HELD_BACK, "false")
         _close(mirror, parent)
     return {str(network): mirror.get(network).info.run_id for network in mirror.record.networks}

@@ -18,7 +18,7 @@ __all__ = ['setting_mark', 'parent_name', 'child_name']
 # %% ../../../nbs/api/store/mirror/names.ipynb #865f6d14
 def setting_mark(record: Record) -> str:
     "A short hash of all that a run is, but for its seed."
-    return digest(record.setting, record.kind, record.common("seed"))[:4]
+    return record.mark or digest(record.setting, record.kind, record.common("seed"))[:4]
 
 # %% ../../../nbs/api/store/mirror/names.ipynb #8fda6654
 def _differences(record: Record, first: Mapping[str, str]) -> list[str]:
