@@ -24,11 +24,11 @@ website:
           - guides/speed.ipynb
       - section: Source
         contents:
-          - api/data/skews.ipynb
+          - api/cues/skews.ipynb
           - api/models/cutting.ipynb
           - api/training/paired.ipynb
           - api/stats/contributions.ipynb
-          - api/cues/swaps.ipynb
+          - api/cues/search.ipynb
           - api/commands/repair/retraining.ipynb
           - api/methods/silverlining/search.ipynb
           - source.qmd

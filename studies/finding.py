@@ -23,10 +23,10 @@ from measuring import XRAYS, run_parts
 from PIL import Image
 
 import shortcutloc as sl
-from shortcutloc.cues.cue import ranked
-from shortcutloc.cues.probes import image_cues
+from shortcutloc.cues.finding import relied_on
+from shortcutloc.cues.measuring import swap_findings
 from shortcutloc.cues.sample import draw_sample
-from shortcutloc.cues.swaps import find_cues
+from shortcutloc.cues.search import start_search
 from shortcutloc.training.evaluation import predict
 
 SEEDS = range(3)
@@ -104,11 +104,12 @@ def kvasir(folder):
 def planted(name, options, cue, skew, seed):
     "An audit's swaps, with the cue on 95% of the images. It is learned if most counter-shortcut images are then wrong."
     data = sl.load_data(**options, skew=skew, clean_cue="none", frequency=0.95, digits="built-in", data_seed=seed)
-    result = find_cues(draw_sample(data.train.skewed, data.train.clusters, seed))
+    result = start_search(draw_sample(data.train.skewed, data.train.clusters, seed))
+    findings = swap_findings(result)
     row = {"data": name, "cue": cue, "seed": seed}
-    row["decides"] = result.strongest.kind.value if result.strongest else "nothing"
-    row["found"] = next((each.kind.value for each in ranked(image_cues(result)) if each.relied), "nothing")
-    row |= {cue.kind.value: cue.flip_rate.mean for cue in result.cues}
+    row["decides"] = next((each.cue.kind for each in findings if each.decides), "nothing")
+    row["found"] = next((each.cue.kind for each in relied_on(findings)), "nothing")
+    row |= {each.cue.kind: each.flip_rate.mean for each in findings}
     if data.paired and result.trials:
         right = predict(result.trials.network, data.test.counter).argmax(1) == data.test.counter.labels
         row |= {"counter_accuracy": right.mean(), "learned": right.mean() < 0.5}

@@ -51,7 +51,7 @@ class Listed(Exception):
 
 
 def up_to_decoding(folder):
-    with mock.patch("shortcutloc.data.skews.decode", side_effect=Listed) as decode, contextlib.suppress(Listed):
+    with mock.patch("shortcutloc.cues.skews.decode", side_effect=Listed) as decode, contextlib.suppress(Listed):
         sl.load_data(folder)
     decode.assert_called_once()
 

@@ -15,8 +15,9 @@ from measuring import run_parts
 import shortcutloc as sl
 from shortcutloc.commands.localize.options import LocalizeOptions
 from shortcutloc.commands.repair.bias import balanced_shift, set_bias
-from shortcutloc.commands.repair.remedies import named_plan
+from shortcutloc.commands.repair.images import repair_images
 from shortcutloc.commands.repair.retraining import retrain_from
+from shortcutloc.commands.repair.streams import stream_for
 from shortcutloc.runner.kinds import make_job
 from shortcutloc.runner.setup import Setup
 from shortcutloc.stats.contributions import MEASURES
@@ -97,8 +98,8 @@ def repaired_errors(folder, name):
     errors = (reweighted(result, BLOND) if name == "celeba" else result).errors.set_index(["anchor", "shared"])
     prefixes = [("clean", "all"), *(("skewed", "+".join(map(str, range(block)))) for block in range(1, 6))]
     job = make_job(setup := Setup(LocalizeOptions(**options)), 0)
-    anchor, plan, test = job.train(), named_plan(setup.data), setup.data.test.clean
-    (remedy,) = plan.remedies.values()
+    anchor, images, test = job.train(), repair_images(setup.data), setup.data.test.clean
+    remedy = stream_for("swaps" if setup.data.cue else "clean", images.train, None, setup.data.cue)
     job = replace(job, network=lambda: standalone(anchor), images=remedy.images)
 
     def error(network):
@@ -107,7 +108,7 @@ def repaired_errors(folder, name):
 
     def repaired(block):
         network = retrain_from(own := replace(job, curves={}), block, remedy.strata)
-        set_bias(own, network, plan.images.val, balanced_shift)
+        set_bias(own, network, images.held_out, balanced_shift)
         return network
 
     table = {"data": name, "block": range(6), "error": errors.loc[prefixes, "clean_error"].to_numpy()}

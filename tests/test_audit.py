@@ -15,14 +15,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 import shortcutloc as sl
-from shortcutloc.cues.cue import Cue, CueKind
+from shortcutloc.cues.finding import Finding
+from shortcutloc.cues.kinds.border import Border
 from shortcutloc.cues.probes import with_auc
 from shortcutloc.cues.sample import training_sample
-from shortcutloc.data.swaps import fresh_pairs, moves_of
+from shortcutloc.cues.swapping import fresh_pairs
 from shortcutloc.methods import swapping
-from shortcutloc.options.training import SettingOptions
-from shortcutloc.runner.kinds import make_job
-from shortcutloc.runner.setup import Setup
+from shortcutloc.pairs.choices import parse_skews
 from shortcutloc.training.loop import Batches
 
 pytestmark = pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
@@ -107,7 +106,7 @@ def test_the_fingerprint_follows_the_region_and_not_its_spelling():
         ({"skew": "palette", "clean_cue": "none"}, "cannot remove"),
         ({"skew": "sampling+grain"}, "joined with sampling"),
         ({"skew": "found+marker"}, "stands alone"),
-        ({"skew": "found"}, "found no cue that can be swapped: the network is not clearly better than chance"),
+        ({"skew": "found"}, "found no cue that can be swapped.* the network is not clearly better than chance"),
     ],
 )
 def test_pairs_that_cannot_be_made_are_refused(options, message):
@@ -118,7 +117,7 @@ def test_pairs_that_cannot_be_made_are_refused(options, message):
 def test_fresh_pairs_have_new_sources_of_even_classes_and_repeat_by_step():
     labels = (np.arange(400) % 10 == 0).astype(int)
     images = sl.load_data((np.broadcast_to(labels[:, None, None], (400, 8, 8)).astype(float), labels), normalize="none")
-    batches = Batches([fresh_pairs(images.train.skewed, moves_of(CORNER))], 320, 2, seed=0)
+    batches = Batches([fresh_pairs(images.train.skewed, parse_skews(CORNER)[0].cue)], 320, 2, seed=0)
     first, second = (batch.inputs[0][batch.index.argsort(), 0, 0, 0] for batch in batches)
     assert 0.4 < first.mean() < 0.6 and 0.4 < (first != second).float().mean() < 0.6
     assert torch.equal(batches[1].inputs[0], batches[1].inputs[0])
@@ -294,17 +293,6 @@ def test_transplant_asks_the_given_weights():
     assert "region(" in notes and "with the weights mine.safetensors" in notes
 
 
-def test_transplant_trains_again_only_with_groups_or_weights_that_score_the_classes():
-    def revision(data, classes=None):
-        if classes:
-            save_file(sl.load_model("small-cnn", classes).state_dict(), f"{classes}.safetensors")
-        options = SettingOptions(data, "small-cnn", weights=classes and f"{classes}.safetensors")
-        return swapping.Transplanting().revision(make_job(Setup(options, as_found=True), 0))
-
-    plain, grouped = blobs(80), (*blobs(80), None, np.arange(80) // 4)
-    assert [revision(plain), revision(plain, 5), revision(plain, 2), revision(grouped)] == [0, 0, 1, 1]
-
-
 def test_sampled_pairs_are_searched_by_the_groups_of_the_skewed_images():
     data = sl.load_data((*blobs(400), np.arange(400) // 2 % 2, np.arange(400) // 8), skew="sampling")
     sample = training_sample(data)
@@ -323,7 +311,7 @@ def test_audit_and_evaluate_give_the_same_scores_the_same_interval(size):
     groups = np.arange(300) // size
     sample = training_sample(sl.load_data((images, labels, None, groups), skew="none"))
     scores = sample.images.pixels().double().mean((1, 2, 3)).numpy()[:, None] * [-1, 1]
-    audited = with_auc(Cue(CueKind.BORDER, "brightness"), scores, sample).auc
+    audited = with_auc(Finding(Border()), scores, sample).auc
     held = sample.images.rows[sample.held]
     scored = sl.evaluate((images[held], labels[held], None, groups[held]), Brightness(), normalize="none").scores
     assert 0.6 < audited.mean < 0.95

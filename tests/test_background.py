@@ -15,8 +15,7 @@ from torch import nn
 
 import shortcutloc as sl
 from shortcutloc.common.extras import Unavailable
-from shortcutloc.cues import words
-from shortcutloc.data import encoder, phrases, swaps
+from shortcutloc.cues import encoder, phrases, words
 from shortcutloc.stats.scores import area_under
 
 pytestmark = pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
@@ -93,8 +92,7 @@ def sentences(result):
 def stand_in(monkeypatch):
     made = ByColour()
     monkeypatch.setattr(encoder, "_encode", ByColour.encode)
-    for module in (encoder, swaps):
-        monkeypatch.setattr(module, "load_encoder", lambda name, cache: made)
+    monkeypatch.setattr(encoder, "load_encoder", lambda name, cache: made)
     return made
 
 
@@ -164,7 +162,7 @@ def test_the_test_sets_labels_have_no_say_in_the_inferred_attribute(stand_in):
 
 
 def test_the_audit_writes_the_groups_that_attribute_found_gives_and_encodes_a_fixed_number(stand_in, monkeypatch):
-    for module in ("cues.sample", "data.inferred", "commands.repair.groups"):
+    for module in ("cues.sample", "cues.kinds.groups", "commands.repair.groups"):
         monkeypatch.setattr(f"shortcutloc.{module}.FITTED", 200)
     table = scenes().set_index("file")
     sl.audit(**GIVEN, model=reader(1)).save("out")

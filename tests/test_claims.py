@@ -51,7 +51,7 @@ def images_of(labels, marks, tints=0, seed=0):
 
 
 def written(folder):
-    return " ".join(path.read_text("utf-8", "ignore") for path in Path(folder).iterdir())
+    return " ".join(path.read_text("utf-8", "ignore") for path in Path(folder).rglob("*.*"))
 
 
 def test_a_report_names_a_column_of_many_values_and_shows_none():
@@ -88,20 +88,22 @@ def test_a_repair_mends_the_cue_of_the_users_model(two_cues, loaded):
     data = sl.load_data(two_cues, skew="found", normalize="none") if loaded else two_cues
     assert not loaded or data.settings["skew"] == "palette"
     fixed = sl.repair(data, corner_network(), **QUICK | ({"normalize": None} if loaded else {}))
-    assert fixed.settings["skew"].startswith("region(left=0.0") and "found with your Sequential" in repr(fixed)
+    assert fixed.settings["skew"].startswith("region(left=0.0") and "Your Sequential relies on the region" in repr(
+        fixed
+    )
     labels = np.arange(200) % 2
     reversed_corner = torch.from_numpy(images_of(labels, 1 - labels, labels, seed=1)).permute(0, 3, 1, 2) / 255
     assert (fixed.model(reversed_corner).argmax(1).numpy() == labels).mean() > 0.95
-    assert "\nRepaired: " in repr(fixed)
+    assert re.search("\nRetrained, not checked: (Under 5|.* Up to [5-9])", repr(fixed))
 
 
 def test_every_command_with_weights_asks_that_model(two_cues):
     Path("net.py").write_text(NETWORK)
     torch.save(corner_network().state_dict(), "mine.pth")
     given = {"model": "net.py:net", "weights": "mine.pth", "skew": "found", "normalize": "none"}
-    assert "with your net.py:net with the weights mine.pth" in repr(sl.evaluate(two_cues, **given))
+    assert "Your net.py:net with the weights mine.pth relies on" in repr(sl.evaluate(two_cues, **given))
     result = sl.localize(two_cues, **given, epochs=1, seeds=1, track=False)
-    assert result.settings["skew"].startswith("region") and "mine.pth: its answer flips" in " ".join(result.notes)
+    assert result.settings["skew"].startswith("region") and "mine.pth relies on the region" in " ".join(result.notes)
 
 
 def sites(count, frequency, seed):
@@ -118,12 +120,12 @@ def test_a_repair_that_leaves_the_reliance_says_so_and_names_the_missing_group()
     test = images_of(test_marks, test_marks, seed=2), test_labels, test_marks
     fixed = sl.repair({"train": (pixels[kept], labels[kept], marks[kept]), "test": test}, corner_network(), **QUICK)
     assert fixed.model is not None and "Repaired" not in repr(fixed)
-    assert "Not repaired: The new model is not shown to rely less" in repr(fixed)
+    assert "Not shown to be repaired: The new model is not shown to rely less" in repr(fixed)
     assert re.search(r"Training lacks: .*1 with 0 \(0\)", repr(fixed))
     assert "as good as the best" not in repr(fixed) and "DFR reaches" not in repr(fixed)
 
 
-def test_a_repairs_reliance_is_evaluates_and_an_earlier_run_gains_it_without_training():
+def test_a_repairs_reliance_is_evaluates():
     splits = {"train": sites(600, 0.8, 0), "test": sites(400, 0.5, 1)}
     fixed = sl.repair(splits, corner_network(), **QUICK)
     effects = fixed.effects.set_index(["measure", "network"])
@@ -132,15 +134,6 @@ def test_a_repairs_reliance_is_evaluates_and_an_earlier_run_gains_it_without_tra
         assert effects["about"]["reliance", network] in repr(scored)
         assert effects["value"]["worst group accuracy", network] == pytest.approx(scored.groups["accuracy"].min())
     assert effects["value"]["reliance", "original"] == 1
-
-    (stored,) = Path("mlruns").glob("runs/*/effects.csv")
-    weights = next(stored.parent.glob("networks/*/weights.safetensors"))
-    stored.unlink()
-    trained = weights.stat().st_mtime_ns
-    assert "Not measured" in repr(sl.load_result(fixed.run_id))
-    again = sl.repair(splits, corner_network(), **QUICK)
-    pd.testing.assert_frame_equal(again.effects, fixed.effects.query("network != 'dfr'").reset_index(drop=True))
-    assert weights.stat().st_mtime_ns == trained
 
 
 def test_an_audit_refuses_outputs_that_are_not_numbers(two_cues):

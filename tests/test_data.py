@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import shortcutloc as sl
+from shortcutloc.cues.cue import cue_kinds
+from shortcutloc.cues.skews import SKEWS
 from shortcutloc.data import cache
 from shortcutloc.data.catalogue import DATA_SETS
 from shortcutloc.data.images import RawImages, file_images
-from shortcutloc.data.pairing import align, clean_counts, sample_pairs
-from shortcutloc.data.skews import SKEWS
 from shortcutloc.options.data import DATA_NAMES, SKEW_NAMES
+from shortcutloc.pairs.plans import align, clean_counts, sample_pairs
 
 
 @pytest.fixture
@@ -245,9 +246,8 @@ def test_several_classes_may_share_an_attribute():
 
 def test_help_texts_list_the_registries():
     sl.load_data(limit=20, test_limit=20)
-    assert sorted(DATA_NAMES) == sorted(DATA_SETS) and sorted(SKEW_NAMES) == sorted(
-        [*SKEWS, "found", "sampling", "none"]
-    )
+    assert sorted(DATA_NAMES) == sorted(DATA_SETS)
+    assert set(SKEWS) <= set(SKEW_NAMES) <= {*SKEWS, *cue_kinds(), "found", "sampling", "none"}
 
 
 def test_the_cache_sees_a_image_replaced_by_one_of_the_same_size_and_date(tmp_path):

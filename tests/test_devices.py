@@ -88,10 +88,10 @@ def test_an_audit_that_trains_its_own_network(device):
 @pytest.mark.parametrize("large", [False, True])
 def test_a_repair_with_inferred_groups(device, large, monkeypatch):
     scenes()
-    for module in ("run", "remedies", "retraining"):
+    for module in ("run", "choosing", "retraining"):
         monkeypatch.setattr(f"shortcutloc.commands.repair.{module}.is_large", lambda network: large)
     fixed = sl.repair(**GIVEN, model=reader(0.075), epochs=2, device=device.name, precision="float32", track=False)
-    assert set(fixed.cuts["remedy"]) >= {"both", "swaps", "groups"} and fixed.save("out")
+    assert set(fixed.cuts["remedy"]) == {"both"} and fixed.save("out")
     assert next(fixed.model.parameters()).is_cpu
 
 

@@ -17,7 +17,7 @@ from PIL import Image
 from test_own_scripts import blotches, tiny
 
 import shortcutloc as sl
-from shortcutloc.data import encoder
+from shortcutloc.cues import encoder
 from shortcutloc.models.architectures import small_cnn
 
 pytestmark = pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
@@ -186,7 +186,7 @@ def test_a_repair_is_made_anew_when_the_masks_change(files):
         for file in files:
             write_image(Path("masks", *file.parts[1:]), value)
         options = {"masks": "masks", "classes": "cat,dog", "encoder": "none", "epochs": 1, "track": False}
-        return sl.repair("data", network, **options, cache="cache").run_id
+        return sl.repair("data", network, **options, skew="background", cache="cache").run_id
 
     network = small_cnn(2)
     first, again, changed = map(repaired, ["white", "white", "black"])
@@ -256,3 +256,22 @@ def test_the_gpu_script_needs_neither_bf16_nor_an_alarm_signal(tmp_path, monkeyp
     with pytest.raises(SystemExit, match="0"):
         main()
     assert asked == ["float32"]
+
+
+@pytest.mark.parametrize("start", ["", "/kaggle/input/pets/"])
+def test_a_training_image_is_not_taken_from_the_test_folder(start):
+    for index in range(20):
+        write_image(Path("data", "test", f"{index}.png"))
+    table = write_table("t.csv", path=[f"{start}train/{index}.png" for index in range(20)], label=["a", "b"] * 10)
+    with pytest.raises(sl.InputError, match="20 files that the table names are missing"):
+        sl.load_data(table, root="data")
+
+
+@pytest.mark.parametrize(
+    "column, training, test",
+    [("split", "not_test", "test"), ("split", "train", "not_train"), ("split", "trainval", "test"), ("not_test", 1, 0)],
+)
+def test_a_split_in_words_that_say_more_is_not_guessed_and_the_advice_holds_out_the_test(column, training, test, files):
+    table = write_table("t.csv", path=files, label=labels_of(files), **{column: [training] * 20 + [test] * 10})
+    with pytest.raises(sl.InputError, match=f"split='{column}={test}'"):
+        sl.load_data(table, split=column)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import transformers
 from PIL import Image, ImageOps
 from test_user_models import MEAN, SD, ours, plain_script
 from torch import nn
+from torch.nn.utils import prune
 from torchvision import transforms
 
 import shortcutloc as sl
@@ -327,3 +329,45 @@ def test_a_model_in_another_format_is_not_called_cut_off(option, file, kind, fol
     Path(file).write_bytes(b"\x08\x08\x12\x07pytorch")
     with pytest.raises(sl.InputError, match=f"{kind}.*state_dict"):
         sl.evaluate(folder, **{option: file})
+
+
+class Odd(nn.Module):
+    """A plain network, but for one habit."""
+
+    def __init__(self, habit=""):
+        super().__init__()
+        self.habit, self.body, self.head, self.aux = habit, tiny()[:3], nn.Linear(64, 2), nn.Linear(64, 2)
+        if habit == "pruned":
+            prune.l1_unstructured(self.body[0], "weight", 0.3)
+        if habit == "lock":
+            self.lock = threading.Lock()
+        if habit == "double":
+            self.double()
+
+    def forward(self, images):
+        features = self.body(images.double() if self.habit == "double" else images)
+        if self.habit == "aux first":
+            return {"aux": self.aux(features), "out": self.head(features)}
+        return features if self.training and self.habit == "trains features" else self.head(features)
+
+
+@pytest.mark.parametrize("habit", ["aux first", "trains features", "pruned"])
+def test_a_network_with_a_habit_gives_its_heads_answers(folder, habit):
+    model = Odd(habit)
+    plain = nn.Sequential(model.body, model.head)
+    scored = [sl.evaluate(folder, each, **AS_PLAIN, track=False).predictions["p_b"] for each in (model, plain)]
+    assert np.allclose(*scored, atol=1e-6)
+
+
+def test_a_pruned_network_is_repaired_and_stays_pruned(folder):
+    fixed = sl.repair(folder, Odd("pruned"), **AS_PLAIN, **TRAINING, from_block=0)
+    masks = [mask for name, mask in fixed.model.named_buffers() if name.endswith("weight_mask")]
+    assert [round(mask.mean().item(), 1) for mask in masks] == [0.7]
+
+
+@pytest.mark.parametrize(
+    "habit, cause", [("lock", "deepcopy"), ("double", "float32"), ("trains features", "two modes")]
+)
+def test_a_network_that_cannot_be_trained_here_is_refused_by_its_cause(folder, habit, cause):
+    with pytest.raises(sl.InputError, match=cause):
+        sl.repair(folder, Odd(habit), **AS_PLAIN, **TRAINING, cuts="body.2" if "features" in habit else None)

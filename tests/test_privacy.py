@@ -101,6 +101,17 @@ def test_an_audit_and_a_repair_without_images_keep_their_tables(table, store):
     model = sl.load_network(sl.mitigate(**options, methods="erm", seeds=1, frequency=1).runs["run_id"][0], store)
     result = sl.repair(**options, model=model, images=False, track=False)
     assert result.model is not None and {name for name in saved(result)[0] if name.endswith(".png")} == {"repair.png"}
+    assert "cue.png" not in saved(sl.load_result(result.run_id, store), "again")[0]
+    assert not list(store.rglob("pictures.npz"))
+
+
+def test_backgrounds_with_burned_in_text_are_not_shown_either(tmp_path):
+    folder = class_folders(Path("pets"), 20, ["a", "b"])
+    for file in folder.rglob("*.png"):
+        write_image(Path("masks", *file.parts[1:]), "black")
+    result = sl.preview(folder, skew="background", masks="masks", backgrounds=burned_in_scans(tmp_path / "places"))
+    names, report = saved(result)
+    assert "pairs.png" not in names and "burned-in text" in report
 
 
 class Server:
@@ -134,8 +145,8 @@ def server(tmp_path_factory, monkeypatch):
 
 @pytest.mark.thorough
 def test_a_server_gets_numbers_and_networks_and_the_rest_only_on_request(server, table, weights, store, tmp_path):
-    Path("secret-code.py").write_text("from shortcutloc.models.architectures import small_cnn as make")
-    given = {"data": table, "model": "secret-code.py:make", "attribute": "site", "where": "site!=secret-site-c"}
+    Path("secret-code of mine.py").write_text("from shortcutloc.models.architectures import small_cnn as make")
+    given = {"data": table, "model": "secret-code of mine.py:make", "attribute": "site", "where": "site!=secret-site-c"}
     untracked = sl.evaluate(**given, weights=weights, size=12, track=False, upload_images=True)
     evaluation = sl.evaluate(**given, weights=weights)
     sl.audit(**given, weights=weights, encoder="none")
@@ -143,7 +154,12 @@ def test_a_server_gets_numbers_and_networks_and_the_rest_only_on_request(server,
     sl.localize(**given, epochs=1, seeds=1)
     trained = sl.mitigate(**given, methods="erm", epochs=1, seeds=1).runs["run_id"][0]
 
+    quick = given | {"epochs": 2, "seeds": 1}
+    kept_here = sl.mitigate(**quick, methods="erm", track=False).runs["run_id"][0].partition("/")[0]
+    sl.mitigate(**quick, methods="sd")  # which reuses that run as its baseline
+
     received = server.received()
+    assert kept_here.encode() not in received
     assert evaluation.run_id.encode() in received and b"worst_group_accuracy" in received
     assert untracked.run_id.encode() not in received
     assert [secret for secret in [*SECRETS, tmp_path.name] if secret.encode() in received] == []

@@ -10,10 +10,10 @@ from helpers import write_image
 from PIL import Image
 
 import shortcutloc as sl
-from shortcutloc.data.pairing import make_plans
 from shortcutloc.data.paper_datasets import read_celeba, read_cub
-from shortcutloc.data.skews import parse_skews
 from shortcutloc.options.data import DataOptions
+from shortcutloc.pairs.choices import parse_skews
+from shortcutloc.pairs.plans import make_plans
 
 PLACES = {"b/bamboo_forest": "lime", "f/forest/broadleaf": "lime", "o/ocean": "blue", "l/lake/natural": "blue"}
 

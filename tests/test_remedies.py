@@ -1,21 +1,19 @@
 """`repair` with no named cue: which remedy it takes, on a model that has seen its images, and what it then claims."""
 
 import copy
+import re
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from test_background import GIVEN, reader, scenes, stand_in  # noqa: F401
-from test_repair import MARKED, stripes
+from test_repair import MARKED, stripes, trained
 from torch import nn
 
 import shortcutloc as sl
-from shortcutloc.commands.repair import run
-from shortcutloc.commands.repair.choosing import Candidate, Criterion
-from shortcutloc.commands.repair.images import Graded
-from shortcutloc.common.stopping import Stopped
+from shortcutloc.commands.repair import remedies, run
 from shortcutloc.training.hardware import seeded
 from shortcutloc.training.loop import Learner
 
@@ -34,24 +32,73 @@ def worst_true_group(model, table):
 def test_with_classes_alone_it_removes_a_background_that_tips_the_balance(store):
     table = scenes()
     fixed = sl.repair(**GIVEN, model=reader(0.075), **QUICK | {"track": True}, store=store)
-    assert set(fixed.cuts["remedy"]) == {"both", "swaps", "groups"} and fixed.cuts["chosen"][0]
+    assert fixed.cuts[["remedy", "chosen"]].values.tolist() == [["both", True]]
     assert worst_true_group(reader(0.075), table) < 0.7 < 0.95 < worst_true_group(fixed.model, table)
     reliance = fixed.effects.query("measure == 'reliance'").set_index("network")["value"]
     assert reliance["original"] > 0.15 and abs(reliance["repaired"]) < 0.05
     text = repr(fixed)
-    assert "\nRepaired" in text and "pulls the model toward a wrong class" in text
-    assert "probably trained on the images that chose" in text and "Seen:" not in text
+    assert "\nRepaired" in text and "the background points to a wrong class" in text and "To check" not in text
     saved = {path.name for path in sl.load_result(fixed.run_id, store).save("out")}
     assert {"examples.png", "cue.png"} <= saved and len(list(store.rglob("pictures.npz"))) == 1
 
 
-def test_a_validation_split_is_used_untouched_and_a_test_set_from_training_is_called_seen():
+def test_a_validation_split_is_held_out_and_all_training_images_are_retrained_on(monkeypatch):
     table = scenes().drop(columns="place")
     table.assign(split=np.repeat(["train", "val", "test"], [250, 200, 50])).to_csv("scenes.csv", index=False)
-    text = repr(sl.repair(**GIVEN, model=reader(0.075), **QUICK))
-    assert "200 images of the validation split" in text and "probably trained" not in text
-    table.drop(columns="split").to_csv("scenes.csv", index=False)
-    assert "Seen: The test images were split off" in repr(sl.repair(**GIVEN, model=reader(0.075), **QUICK))
+    steps = counted_steps(monkeypatch)
+    fixed = sl.repair(**GIVEN, model=large_reader(), classes="0,1", remedy="groups", batch_size=10, **QUICK)
+    assert "200 images of the validation split" in fixed.save("out")[-1].read_text() and len(steps) == 2 * 25
+
+
+@pytest.mark.parametrize("options", [{}, {"skew": "background"}, {"remedy": "groups"}])
+def test_with_no_split_it_retrains_on_nine_tenths_and_claims_nothing_of_real_images(options):
+    scenes(600).drop(columns=["place", "split"]).to_csv("scenes.csv", index=False)
+    fixed = sl.repair(**GIVEN, model=reader(0.075), **options, **QUICK)
+    assert fixed.model is not None and fixed.settings["train_images"] == 540
+    assert set(fixed.effects["measure"]) == ({"seen"} if "remedy" in options else {"seen", "cue", "reliance"})
+    page = fixed.save("out")[-1].read_text()
+    for text in (page, repr(fixed)):
+        assert "Retrained, not checked" in text and "To check" in text
+        assert not re.search(
+            "Repaired|Worst (untouched )?group(?!</dfn>)|Untouched images|Accuracy (by|on)|test error", text
+        )
+    assert {path.name for path in Path("out").glob("*.tex")} <= {"cuts.tex", "effects.tex", "seeds.tex"}
+    assert fixed.scores["seen"].all() and fixed.seeds["test_error"].isna().all()
+    assert "error" not in sl.runs()["result"].item()
+
+
+def test_a_gain_on_swapped_images_that_costs_on_real_ones_is_no_repair():
+    """In the test images the square is hidden, so the ground is all that a model has."""
+    table = scenes()
+    table = table[(table["split"] == "train") | (table["label"] == table["place"])]
+    for name in table["file"][table["split"] == "test"]:
+        pixels = np.array(Image.open(name))
+        pixels[pixels[..., 0] > 100] = pixels[0, 0]
+        Image.fromarray(pixels).save(name)
+    table.drop(columns="place").to_csv("scenes.csv", index=False)
+    fixed = sl.repair(**GIVEN, model=reader(1), skew="background", masks="masks", **QUICK)
+    effects = fixed.effects.query("network == 'repaired'").set_index("measure")
+    assert effects["change_high"]["reliance"] < 0 < effects["change_low"]["untouched error"]
+    assert effects["change"]["worst group accuracy"] < 0
+    assert "\nNot shown to be repaired: The new model relies less" in repr(fixed)
+
+
+@pytest.mark.parametrize(
+    "options, remedy",
+    [
+        ({"attribute": "place"}, "groups"),
+        ({"remedy": "groups"}, "groups"),
+        ({"skew": "background"}, "swaps"),
+        ({"skew": "background", "remedy": "both"}, "both"),
+    ],
+)
+def test_what_the_user_names_is_done_with_no_search(options, remedy, monkeypatch):
+    table = scenes(300)
+    if "attribute" in options:
+        table.to_csv("scenes.csv", index=False)
+    monkeypatch.setattr(remedies, "first_finding", None)
+    fixed = sl.repair(**GIVEN, model=reader(1), **options, **QUICK)
+    assert fixed.cuts["remedy"].tolist() == [remedy] and worst_true_group(fixed.model, table) > 0.9
 
 
 def test_balanced_inferred_groups_claim_no_reliance():
@@ -69,8 +116,8 @@ def test_a_class_with_only_small_groups_keeps_its_say():
     model = reader(1)
     two, model[1] = model[1], nn.Linear(6, 3)
     model[1].load_state_dict({"weight": two.weight[[0, 1, 0]], "bias": two.bias[[0, 1, 0]] - torch.tensor([0, 0, 1])})
-    fixed = sl.repair(**GIVEN, model=model, attribute="place", remedy="swaps", **QUICK)
-    assert "dfr" in set(fixed.scores["network"]) and "under five held-out images" in repr(fixed)
+    fixed = sl.repair(**GIVEN, model=model, attribute="place", **QUICK)
+    assert "dfr" in set(fixed.scores["network"]) and "under 5 held-out images" in repr(fixed)
 
 
 def test_with_an_attribute_the_picture_is_of_the_part_that_was_swapped():
@@ -82,7 +129,7 @@ def test_with_an_attribute_the_picture_is_of_the_part_that_was_swapped():
 def test_a_model_that_needs_nothing_is_kept():
     scenes()
     fixed = sl.repair(**GIVEN, model=reader(0), **QUICK)
-    assert fixed.model is None and "No retraining lowers" in repr(fixed)
+    assert fixed.model is None and "The model is no weaker on such images" in repr(fixed)
 
 
 def test_with_no_rare_group_nothing_is_trained_and_the_skew_is_named(monkeypatch):
@@ -94,19 +141,6 @@ def test_with_no_rare_group_nothing_is_trained_and_the_skew_is_named(monkeypatch
     monkeypatch.setattr(run, "_repair", None)
     assert repr(sl.repair(**GIVEN, model=reader(0.075), **QUICK)) == repr(fixed)
     assert "skew='background'" in repr(fixed)
-
-
-def test_a_model_that_knows_every_image_by_heart_is_compared_with_the_control():
-    val = Graded(None, np.arange(200) % 4, np.arange(200))
-    losses = {"groups": np.full(200, 0.1), "none": np.where(val.strata == 3, 0.5, 0.05)}
-
-    def chosen(control):
-        plan = run.Plan(None, None, Criterion([val], by_worst=True, seen=True), {"groups": None}, control)
-        trials = run._Trials(None, plan, None, short=True)
-        trials.losses = lambda candidate: losses[candidate.remedy]
-        return run._choose(trials, [0, 1, 2], before=np.zeros(200))[0].query("chosen")[list(Candidate._fields)]
-
-    assert chosen(control=None).empty and chosen(control=True).values.tolist() == [["groups", 1]]
 
 
 def test_the_swap_method_removes_the_ground_that_a_first_network_relies_on():
@@ -125,26 +159,36 @@ def large():
         return nn.Sequential(nn.Sequential(nn.Flatten(), *blocks[0]), *blocks[1:], nn.Linear(16, 2))
 
 
-def test_a_large_network_gets_trials_and_one_whole_retraining_and_resumes_past_its_trials(monkeypatch):
-    steps, step, stop = [], Learner.step, None
+def large_reader():
+    with seeded(0):
+        return nn.Sequential(reader(1)[0], nn.Linear(6, 1100), nn.Linear(1100, 1000), nn.Linear(1000, 2))
 
-    def counted(self, batch):
-        steps.append(self.total)
-        if len(steps) == stop:
-            raise Stopped
-        return step(self, batch)
 
-    monkeypatch.setattr(Learner, "step", counted)
-    data, options = sl.load_data(stripes(400), **MARKED), {"epochs": 8, "lr": 1e-3, "track": False}
-    whole = sl.repair(data, large(), **options, store="whole")
-    assert 3 <= len(whole.cuts) < 5 and steps == [40] * 40 * len(whole.cuts) + [64] * 64
-    stop = 2 * len(steps) - 63
-    with pytest.raises(Stopped):
-        sl.repair(data, large(), **options)
-    resumed = sl.repair(data, large(), **options)
-    assert steps[stop:] == [64] * 64
-    pd.testing.assert_frame_equal(resumed.cuts, whole.cuts)
-    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+def counted_steps(monkeypatch):
+    steps, step = [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda self, batch: steps.append(self.total) or step(self, batch))
+    return steps
+
+
+def test_a_large_network_is_retrained_once_from_its_middle(monkeypatch):
+    steps = counted_steps(monkeypatch)
+    fixed = sl.repair(sl.load_data(stripes(400), **MARKED), large(), epochs=8, lr=1e-3, track=False)
+    assert fixed.cuts["block"].tolist() == [2] and steps == [80] * 80
+
+
+def test_from_block_all_gives_the_reliance_that_each_block_leaves():
+    """Blocks 0 and 1 of this network see the stripes. From block 2 on there is only the corner."""
+    data = sl.load_data({"train": stripes(320), "test": stripes(200, 1)}, **MARKED)
+    network = trained(data, only=[2])
+    network[0].append(nn.Identity())
+    network[0][-1].ballast = nn.Parameter(torch.zeros(1_100_000))
+    fixed = sl.repair(data, network, from_block="ALL", epochs=6, lr=0.02, track=False)
+    assert fixed.cuts["block"].tolist() == [0, 1, 2] and fixed.seeds["block"].item() == 1
+    assert (fixed.cuts["reliance"][:2].abs() < 0.1).all() and (fixed.cuts["error"][2] > 0.3)
+    scored = sl.evaluate(data, fixed.model).reliance["reliance"][0]
+    assert fixed.cuts["reliance"][1] == pytest.approx(scored)
+    drawn = fixed.plot().axes[0].lines[1].get_ydata()
+    assert np.allclose(drawn, 100 * fixed.cuts["reliance"])
 
 
 def test_from_block_retrains_from_there_alone():

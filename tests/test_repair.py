@@ -15,6 +15,7 @@ from torch import nn
 
 import shortcutloc as sl
 from shortcutloc.commands.repair import retraining
+from shortcutloc.commands.repair.groups import given_groups
 from shortcutloc.commands.repair.images import repair_images
 from shortcutloc.common.stopping import Stopped
 from shortcutloc.methods.jobs import Job
@@ -54,7 +55,7 @@ def trained(data, make=blind_network, **options):
 
 @pytest.fixture(scope="module")
 def data():
-    return sl.load_data(stripes(400), **MARKED)
+    return sl.load_data({"train": stripes(320), "test": stripes(200, seed=1)}, **MARKED)
 
 
 @pytest.fixture(scope="module")
@@ -97,13 +98,14 @@ def test_the_test_set_has_no_say_in_the_choice_or_the_weights(spoiled):
     )
     assert first.cuts[["error", "chosen"]].equals(second.cuts[["error", "chosen"]])
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
-    assert "does not confirm" in repr(second) and "does not confirm" not in repr(first)
+    assert "\nRepaired" in repr(first) and "\nNot shown to be repaired" in repr(second)
 
 
 def test_a_group_is_never_both_retrained_on_and_chosen_by():
     pixels, labels = stripes(200)
     images = repair_images(sl.load_data((pixels, labels, None, np.arange(200) // 4), **MARKED))
-    assert len(images.val.images) == 32 and not set(images.train.images.rows // 4) & set(images.val.images.rows // 4)
+    assert len(images.held_out.images) == 40
+    assert not set(images.train.images.rows // 4) & set(images.held_out.images.rows // 4)
 
 
 def test_a_network_that_needs_nothing_is_not_passed_off_as_repaired(data, spoiled, store):
@@ -193,8 +195,8 @@ def net():
 
 @pytest.fixture
 def files(spoiled):
-    pixels, labels = stripes(400)
-    np.savez("stripes.npz", images=pixels, labels=labels)
+    (pixels, labels), (test_pixels, test_labels) = stripes(320), stripes(200, seed=1)
+    np.savez("stripes.npz", train_images=pixels, train_labels=labels, test_images=test_pixels, test_labels=test_labels)
     torch.save({"epoch": 5, "state_dict": spoiled.state_dict()}, "best.pth")
     Path("net.py").write_text(NETWORK)
     return ["stripes.npz", "--model", "net.py:net", "--skew", MARKED["skew"], "--epochs", "4", "--lr", "0.02"]
@@ -246,7 +248,8 @@ def test_with_several_seeds_the_best_on_validation_is_kept(data, spoiled):
         ({"skew": "marker", "remedy": "groups"}, "says what to train on"),
         ({"weights": "three.pth"}, "does not fit"),
         ({"data": (*stripes(40), np.arange(40) % 2)}, "nothing to balance"),
-        ({"data": (*stripes(40), None, np.arange(40) // 20), "skew": "marker"}, "cannot spare"),
+        ({"data": {"train": (*stripes(2),), "test": stripes(20, 1)}, "skew": "marker"}, "cannot spare"),
+        ({"from_block": "some"}, "number of a block, from 0, or all"),
     ],
 )
 def test_bad_input_is_refused_before_any_run(options, message):
@@ -271,7 +274,6 @@ def test_localize_predicts_from_the_networks_that_share_a_prefix_with_the_skewed
 def test_a_group_too_small_to_validate_on_is_named_in_a_warning():
     pixels, labels = stripes(100)
     sites = np.where(np.arange(100) < 1, 1 - labels, labels)
-    images = repair_images(
-        sl.load_data({"train": (pixels, labels, sites), "test": with_corner(40, 0.5, 1)}, skew="none")
-    )
-    assert "no images of 1 with 0" in images.warnings[0] and "lack 1 of the groups" in images.warnings[1]
+    data = sl.load_data({"train": (pixels, labels, sites), "test": with_corner(40, 0.5, 1)}, skew="none")
+    images = repair_images(data, given_groups(data), by_groups=True)
+    assert "no images of 1 with 0" in images.warnings[0] and "Of the groups, 1 had under 5" in images.warnings[1]

@@ -6,8 +6,8 @@ import pytest
 from helpers import class_folders, write_image
 
 import shortcutloc as sl
-from shortcutloc.data.loading import read_data
 from shortcutloc.options.data import DataOptions
+from shortcutloc.pairs.loading import read_data
 
 
 def scored(data, **options):

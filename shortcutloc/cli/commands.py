@@ -39,7 +39,7 @@ from ..options.training import StoreOptions
 from ..studies.options import PrepareOptions, ReportOptions, StudyOptions
 
 # %% auto #0
-__all__ = ['app', 'parameters', 'localize', 'clean', 'export', 'study', 'prepare', 'runs', 'ui', 'main']
+__all__ = ['app', 'parameters', 'localize', 'clean', 'evaluate', 'export', 'study', 'prepare', 'runs', 'ui', 'main']
 
 # %% ../../nbs/api/cli/commands.ipynb #44c05e7d
 def _flag_type(hint: Any) -> type:
@@ -64,7 +64,7 @@ def parameters(kind: type[Options]) -> list[inspect.Parameter]:
             info = typer.Argument(default, help=_help(each, declared), show_default=False)
         else:
             info = typer.Option(default, help=_help(each, declared), show_default=False, rich_help_panel=panel)
-        annotation = _flag_type(hints[name]) | None
+        annotation = (list[str] if (kind, name) == (EvaluateOptions, "weights") else _flag_type(hints[name])) | None
         found.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=info))
     return found
 
@@ -108,7 +108,7 @@ def _imported(name: str) -> Callable:
         atexit.register(gc.freeze)
 
 # %% ../../nbs/api/cli/commands.ipynb #cf00b974
-def _produce(function: Callable, out: Path, options: Mapping[str, Any]) -> None:
+def _produce(function: Callable, out: Path, options: Mapping[str, Any]) -> Any:
     from shortcutloc.pages.inputs import paths_read
 
     reads = paths_read(vars(function)["_options"], options)
@@ -117,6 +117,7 @@ def _produce(function: Callable, out: Path, options: Mapping[str, Any]) -> None:
     print(f"\n{result._shown_page().text()}\n")
     names = [path.relative_to(folder).as_posix() for path in result.save(folder)]
     print(f"Written to {folder}: {', '.join(names)}")
+    return result
 
 # %% ../../nbs/api/cli/commands.ipynb #0389f943
 def _producing(name: str, kind: type[Options], help: str) -> None:
@@ -140,9 +141,8 @@ def localize(
 # %% ../../nbs/api/cli/commands.ipynb #ccb93f2e
 _producing("audit", AuditOptions, "Find what predicts the class on its own, and what a network relies on.")
 _producing("preview", PreviewOptions, "Draw pairs of clean and skewed images, and count the groups. Trains nothing.")
-_producing("evaluate", EvaluateOptions, "Score trained weights by group and on the three test sets.")
 _producing("intervene", InterveneOptions, "Change one block's learning rate or weight decay, or freeze the others.")
-_producing("repair", RepairOptions, "Audit a trained network, try the remedies that fit, and keep the best.")
+_producing("repair", RepairOptions, "Find the cue that a trained network relies on, and retrain it to do without.")
 _producing("mitigate", MitigateOptions, "Compare methods that remove a shortcut.")
 _producing("bench", BenchOptions, "Time the trainer against the authors' scheme and literal Algorithm 1.")
 _producing("report", ReportOptions, "Build the paper's tables and figures from the store.")
@@ -162,6 +162,16 @@ def clean(
     report = report or out.resolve().with_name(f"{out.resolve().name}-report")
     check_apart(report, [Path(options["data"]), out])
     _produce(_imported("clean"), report, options | {"out": out})
+
+# %% ../../nbs/api/cli/commands.ipynb #25b2ed48
+@_command(EvaluateOptions)
+def evaluate(out: Path | None = _OUT, **options: Any) -> None:
+    "Score trained weights by group, and test whether they rely on a cue."
+    weights = options.pop("weights", None) or []
+    if weights:
+        options["weights"] = weights[0] if len(weights) == 1 else weights
+    if _produce(_imported("evaluate"), out or Path("results", "evaluate"), options).passed is False:
+        raise typer.Exit(1)
 
 # %% ../../nbs/api/cli/commands.ipynb #ce7f7a25
 @_command(ExportOptions)

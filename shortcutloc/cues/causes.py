@@ -8,57 +8,63 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from .concepts import ConceptCue
-from .cue import Cue, CueKind, SwapCue, ranked
+from .concepts import ConceptFinding
+from .finding import Finding, SwapFinding, ranked, relied_on
+from .kinds.background import Background
+from .kinds.column import ColumnFinding, FileProperty
+from .leaks import Leak
 from .probes import auc_within
 from .sample import Sample
 
 # %% auto #0
-__all__ = ['is_indirect', 'by_cause']
+__all__ = ['by_cause']
 
 # %% ../../nbs/api/cues/causes.ipynb #ecdd9e23
-def _together(cue: Cue, other: Cue, sample: Sample) -> bool:
-    if cue.pointing is None or other.scores is None:
+_RELATED = 0.6  # an AUC within the classes, with the bar that a column has
+_ALIKE = 1 / 50
+
+
+def _together(finding: Finding, other: Finding, sample: Sample) -> bool:
+    "Whether two findings are traces of one cause."
+    if finding.pointing is None or other.scores is None:
         return False
-    if cue.kind is other.kind is CueKind.FILE and cue.label == other.label:
+    if all(isinstance(each.cue, FileProperty) for each in (finding, other)) and finding.label == other.label:
         return True
-    area = auc_within(other.scores, cue.pointing, sample.images.labels, sample.clusters)
-    differing = (cue.pointing != other.pointing).mean()
-    return bool(area.low > 0.6 or area.high < 0.4 or min(differing, 1 - differing) < 0.02)
+    area = auc_within(other.scores, finding.pointing, sample.images.labels, sample.clusters)
+    differing = (finding.pointing != other.pointing).mean()
+    return bool(area.low > _RELATED or area.high < 1 - _RELATED or min(differing, 1 - differing) < _ALIKE)
 
 # %% ../../nbs/api/cues/causes.ipynb #3c23f9e3
-def is_indirect(cue: Cue) -> bool:
-    "Whether it is a file property that depends on the image's content."
-    return cue.kind is CueKind.FILE and cue.name == "bytes_per_pixel"
-
-
-def _directness(cue: Cue) -> tuple[bool, ...]:
-    relied = isinstance(cue, SwapCue) and cue.relied
-    return relied, cue.kind is CueKind.COLUMN, cue.kind is CueKind.FILE and not is_indirect(cue), not is_indirect(cue)
+def _directness(finding: Finding) -> int:
+    "The higher, the better it names a cause: what the model relies on, a column, a file property, any other."
+    if isinstance(finding, SwapFinding) and finding.relied:
+        return 4
+    if not isinstance(finding, ColumnFinding):
+        return 1
+    if finding.is_indirect:
+        return 0
+    return 2 if finding.is_of_files else 3
 
 # %% ../../nbs/api/cues/causes.ipynb #454bdadc
-def _in_the_background(cue: Cue) -> bool:
-    if isinstance(cue, SwapCue):
-        return cue.kind is CueKind.BORDER and cue.flagged and not cue.relied and not cue.comes_with
-    return isinstance(cue, ConceptCue) and cue.outside
+def _in_the_background(finding: Finding) -> bool:
+    "Whether a finding belongs to a flagged background."
+    if isinstance(finding, SwapFinding):
+        return finding.cue.surrounds and finding.flagged and not finding.relied and not finding.comes_with
+    return isinstance(finding, ConceptFinding) and finding.outside
 
-
-def by_cause(cues: Sequence[Cue], sample: Sample) -> list[Cue]:
-    "The cues ranked, with `comes_with` naming the finding that each belongs to."
-    joined: dict[Cue, str | None] = {
-        cue: cue.comes_with for cue in cues if cue.comes_with and cue.kind is not CueKind.LEAK
-    }
-    if any(cue.kind is CueKind.BACKGROUND and cue.flagged for cue in cues):
-        joined |= {cue: CueKind.BACKGROUND.value for cue in cues if _in_the_background(cue)}
-    for cue in sorted(ranked(cues), key=_directness, reverse=True):
-        if cue.flagged and cue.kind is not CueKind.LEAK and cue not in joined:
-            alike = (each for each in joined if _together(cue, each, sample))
-            first = None if isinstance(cue, SwapCue) and cue.relied else next(alike, None)
-            joined[cue] = (joined[first] or first.name) if first else None
-    names = {cue.name: head for cue, head in joined.items()}
-    joined |= {
-        cue: names[cue.comes_with] or cue.comes_with for cue in cues if cue.kind is CueKind.LEAK and cue.comes_with
-    }
-    return ranked(replace(cue, comes_with=joined.get(cue)) for cue in cues)
+# %% ../../nbs/api/cues/causes.ipynb #9f8c033e
+def by_cause(findings: Sequence[Finding], sample: Sample) -> list[Finding]:
+    "The findings ranked, with `comes_with` naming the one that each belongs to."
+    leaks = [each for each in findings if isinstance(each.cue, Leak)]
+    others = [each for each in findings if each not in leaks]
+    causes: dict[Finding, str | None] = {each: each.comes_with for each in others if each.comes_with}
+    if any(isinstance(each.cue, Background) and each.flagged for each in others):
+        causes |= {each: Background.kind for each in others if _in_the_background(each)}
+    relied = relied_on(others)
+    for finding in sorted(ranked(others), key=_directness, reverse=True):
+        if finding.flagged and finding not in causes:
+            first = next((each for each in causes if finding not in relied and _together(finding, each, sample)), None)
+            causes[finding] = (causes[first] or first.cue.title) if first else None
+    by_title = {each.cue.title: cause for each, cause in causes.items()}
+    causes |= {leak: by_title[leak.comes_with] or leak.comes_with for leak in leaks if leak.comes_with}
+    return ranked(replace(each, comes_with=causes.get(each)) for each in findings)

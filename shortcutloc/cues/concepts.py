@@ -17,15 +17,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..common.hashing import rng_for
-from .cue import Cue, CueKind
-from .swaps import Search, swapped_scores
-from ..data.encoder import GRID
+from .cue import Cue
+from .encoder import GRID
+from .finding import Finding
+from .kinds.groups import SHOWN
+from .search import Search
 from ..data.pairs import Images
 from ..stats.estimates import Estimate, proportion
 from ..stats.scores import area_rate, area_under, log_odds
+from ..training.evaluation import predict
 
 # %% auto #0
-__all__ = ['SHOWN', 'ConceptCue', 'concept_cues']
+__all__ = ['Concept', 'ConceptFinding', 'concept_findings']
 
 # %% ../../nbs/api/cues/concepts.ipynb #8d4ec920
 _CONCEPTS, _TOKENS = 48, 20_000
@@ -43,15 +46,34 @@ def _concept_maps(tokens: Tensor, searched: np.ndarray, seed: int) -> np.ndarray
     return torch.cat([(chunk.float() @ centres.T).argmax(2) for chunk in tokens.split(64)]).numpy()
 
 # %% ../../nbs/api/cues/concepts.ipynb #9abd9f10
+@dataclass(frozen=True)
+class Concept(Cue):
+    "A kind of patch, by its number in the report."
+
+    kind = "concept"
+    wording = "{}"
+
+    number: int
+
+    @property
+    def title(self) -> str:
+        return f"concept {self.number}"
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ConceptCue(Cue):
+class ConceptFinding(Finding):
     "A kind of patch that goes with `label`."
 
     pull: Estimate  # how often it raises the model's score for that class
+    rise: float  # and by how much on average, in log odds
     images: Images  # those with most of it
     patches: Tensor  # (N, 1, h, w): where they have it
     outside: bool  # whether most of it lies outside the objects
     words: tuple[str, ...] = ()
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return {"pull": self.pull, "words": ", ".join(self.words) or None}
 
 # %% ../../nbs/api/cues/concepts.ipynb #40f05bb9
 _TRIED, _PASTED = 16, 20  # concepts, and images for each
@@ -68,45 +90,57 @@ def _candidates(counts: np.ndarray, labels: np.ndarray) -> list[tuple[int, int]]
 def _rises(network: nn.Module, targets: Images, sources: Sequence[Images], where: Tensor, label: int) -> np.ndarray:
     "How much higher the log odds of `label` are with the first of two `sources` than with the second."
 
-    def paste(pixels: Tensor, others: Tensor) -> Tensor:
-        return pixels.lerp(others, F.interpolate(where.to(pixels), pixels.shape[2:], mode="bilinear"))
+    def odds_with(others: Images) -> np.ndarray:
+        def paste(_: Tensor, positions: np.ndarray, rows: np.ndarray) -> Tensor:
+            pixels = targets[positions].pixels(_.device)
+            mask = F.interpolate(where[positions].to(pixels), pixels.shape[2:], mode="bilinear")
+            return pixels.lerp(others[positions].pixels(pixels.device), mask)
 
-    with_it, without = (log_odds(swapped_scores(network, targets, [([paste], each)]))[:, label] for each in sources)
-    return with_it - without
+        return log_odds(predict(network, replace(targets, attributes=np.arange(len(targets)), paint=paste)))[:, label]
+
+    return odds_with(sources[0]) - odds_with(sources[1])
 
 # %% ../../nbs/api/cues/concepts.ipynb #b2dc2895
-SHOWN = 6  # images in a strip, and strips in a figure
-
-
-def concept_cues(search: Search, tokens: Tensor, objects: Tensor) -> list[ConceptCue]:
-    "From the `tokens` and `objects` of the sample's encoded images."
+def concept_findings(search: Search, tokens: Tensor, objects: Tensor) -> list[ConceptFinding]:
+    "The concepts to show, from the `tokens` and `objects` of the sample's encoded images."
     assert search.trials
-    sample, asked, rng = search.sample, search.images[search.sample.encoded], rng_for(search.sample.seed, "pasting")
-    held, clusters, labels = sample.held[sample.encoded], sample.clusters[sample.encoded], asked.labels
+    sample = search.sample
+    asked, held, clusters = search.images[sample.encoded], sample.held[sample.encoded], sample.clusters[sample.encoded]
+    rng = rng_for(sample.seed, "pasting")
     maps = torch.from_numpy(_concept_maps(tokens, ~held, sample.seed)).view(-1, 1, GRID, GRID)
     counts = np.stack([np.bincount(each.ravel(), minlength=_CONCEPTS) for each in maps])
-    free, found = 1 - F.adaptive_avg_pool2d(objects, GRID), []
-    for concept, label in _candidates(counts[~held], labels[~held]):
-        auc = area_rate(counts[held, concept], labels[held] == label, clusters[held]).estimate
-        most, patches = np.argsort(-counts[:, concept], kind="stable"), (maps == concept).float()
+    free = 1 - F.adaptive_avg_pool2d(objects, GRID)
+    found = []
+    for concept, label in _candidates(counts[~held], asked.labels[~held]):
+        auc = area_rate(counts[held, concept], asked.labels[held] == label, clusters[held]).estimate
+        most = np.argsort(-counts[:, concept], kind="stable")
         having = most[held[most] & (counts[most, concept] > 0)][:_PASTED]
-        targets = rng.permutation(np.flatnonzero(held & (labels != label) & (counts[:, concept] == 0)))[: len(having)]
-        if not auc.low > 0.5 or not len(having := having[: len(targets)]):
+        lacking = np.flatnonzero(held & (asked.labels != label) & (counts[:, concept] == 0))
+        targets = rng.permutation(lacking)[: len(having)]
+        having = having[: len(targets)]
+        if not auc.low > 0.5 or not len(having):
             continue
+        patches = (maps == concept).float()
         outside = bool(free[maps == concept].mean() > 0.5)
         where = patches[having] * (free[targets] if outside else 1)
         rises = _rises(search.trials.network, asked[targets], (asked[having], asked[np.roll(targets, 1)]), where, label)
-        if (pull := proportion((rises > 0).mean(), len(set(clusters[having])))).low > 0.5:
-            shown: dict[str, Any] = {
-                "images": sample.images[sample.encoded][most[:SHOWN]],
-                "patches": patches[most[:SHOWN]],
+        pull = proportion((rises > 0).mean(), len(set(clusters[having])))
+        if pull.low > 0.5:
+            shown = most[:SHOWN]
+            measured: dict[str, Any] = {
+                "auc": auc,
+                "label": label,
+                "pull": pull,
+                "rise": rises.mean(),
+                "outside": outside,
             }
             found.append(
-                (
-                    rises.mean() * (auc.mean - 0.5),
-                    ConceptCue(CueKind.CONCEPT, "", False, auc, label, pull=pull, outside=outside, **shown),
+                ConceptFinding(
+                    Concept(0), images=sample.images[sample.encoded][shown], patches=patches[shown], **measured
                 )
             )
-    cues = [cue for _, cue in sorted(found, key=lambda each: -each[0])]
-    cues = [cue for n, cue in enumerate(cues) if sum(each.label == cue.label for each in cues[:n]) < SHOWN // 2][:SHOWN]
-    return [replace(cue, name=f"concept {number}") for number, cue in enumerate(cues, 1)]
+    kept: list[ConceptFinding] = []
+    for finding in sorted(found, key=lambda each: -each.rise * (each.auc.mean - 0.5)):
+        if len(kept) < SHOWN and sum(each.label == finding.label for each in kept) < SHOWN // 2:
+            kept.append(replace(finding, cue=Concept(len(kept) + 1)))
+    return kept

@@ -5,70 +5,41 @@
 # %% ../../nbs/api/cues/probes.ipynb #f94e6044
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .cue import Cue, CueKind, SwapCue
-from .relied import measured_parts
+from .finding import Finding, SwapFinding
 from .sample import Sample
-from .swaps import Search
-from ..data.geometry import blur
-from ..data.swaps import Rect
 from ..stats.estimates import Estimate, proportion
 from ..stats.scores import area_rate, area_under
 
 # %% auto #0
-__all__ = ['BORDER', 'AnyCue', 'LEAST_BORDER_AUC', 'border_features', 'region_features', 'colour_features', 'texture_features',
-           'features_of', 'linear_scores', 'place_aucs', 'probe_auc', 'with_auc', 'auc_within', 'image_cues']
+__all__ = ['AnyFinding', 'coarse_grid', 'histograms', 'features_of', 'linear_scores', 'place_aucs', 'probe_auc', 'with_auc',
+           'auc_within', 'with_probe']
 
-# %% ../../nbs/api/cues/probes.ipynb #627beabd
-BORDER = 1 / 16
-
-
-def border_features(pixels: Tensor, share: float = BORDER) -> Tensor:
-    "The outer frame."
-    width = max(1, round(share * pixels.shape[-1]))
-    edges = [side for each in (pixels, pixels.mT) for side in (each[..., :width, :], each[..., -width:, :])]
-    return torch.cat([_pooled(edge, (1, 8)) for edge in edges], 1)
-
-# %% ../../nbs/api/cues/probes.ipynb #586004a3
-def _pooled(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
-    "In each cell of a grid, the mean of each channel and the spread of the grey values."
+# %% ../../nbs/api/cues/probes.ipynb #c2786585
+def coarse_grid(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
+    "In each cell of a grid, the mean of each channel and the spread of the grey values: (N, feature)."
     grey = pixels.mean(1, keepdim=True)
     means = F.adaptive_avg_pool2d(torch.cat([pixels, grey, grey**2], 1), shape)
     spread = (means[:, 4:] - means[:, 3:4] ** 2).clamp(min=0).sqrt()
     return torch.cat([means[:, :3], spread], 1).flatten(1)
 
-# %% ../../nbs/api/cues/probes.ipynb #b61b66e0
-def region_features(rects: Sequence[Rect], pixels: Tensor) -> Tensor:
-    "What lies within the rectangles."
-    return torch.cat([_pooled(pixels[(..., *rect.slices(pixels))], (4, 4)) for rect in rects], 1)
-
-# %% ../../nbs/api/cues/probes.ipynb #ccdaf3ea
-def _histograms(bins: Tensor, count: int) -> Tensor:
+# %% ../../nbs/api/cues/probes.ipynb #dec800c7
+def histograms(bins: Tensor, count: int) -> Tensor:
+    "For each channel of `bins` (N, 3, H, W), the roots of its shares in `count` bins: (N, 3 * count)."
     bins = bins.long().clamp(0, count - 1).flatten(2)
     counts = torch.zeros(*bins.shape[:2], count).scatter_add(2, bins, torch.ones(bins.shape))
     return (counts / bins.shape[2]).sqrt().flatten(1)
 
-# %% ../../nbs/api/cues/probes.ipynb #cd68f229
-def colour_features(pixels: Tensor) -> Tensor:
-    "The histograms of the channels."
-    return _histograms(pixels * 16, 16)
-
-
-def texture_features(pixels: Tensor) -> Tensor:
-    "The histograms of the image minus its blur."
-    return _histograms((pixels - blur(pixels)).abs().mul(510).add(1).log2(), 8)
-
-# %% ../../nbs/api/cues/probes.ipynb #249ac8fe
-def features_of(sample: Sample, describe: Callable[[Tensor], Tensor]) -> np.ndarray:
+# %% ../../nbs/api/cues/probes.ipynb #60c553b6
+def features_of(sample: Sample, describe: Callable[[Tensor], Any]) -> np.ndarray:
     "A row of numbers for each image of the sample."
     return torch.cat([describe(chunk.pixels()) for chunk in sample.small.chunks(256)]).double().numpy()
 
@@ -107,7 +78,7 @@ def probe_auc(features: Tensor, labels: np.ndarray) -> Tensor:
 
 # %% ../../nbs/api/cues/probes.ipynb #9af5c64c
 _FEW = 15  # a class with fewer images is the best too often by luck
-AnyCue = TypeVar("AnyCue", bound=Cue)
+AnyFinding = TypeVar("AnyFinding", bound=Finding)
 
 
 def _best_class(scores: np.ndarray, labels: np.ndarray) -> tuple[int, float]:
@@ -116,13 +87,13 @@ def _best_class(scores: np.ndarray, labels: np.ndarray) -> tuple[int, float]:
     return label, float(areas[label])
 
 
-def with_auc(cue: AnyCue, scores: np.ndarray, sample: Sample) -> AnyCue:
-    "The cue with the class that `scores` predict best, and its AUC on the images that the search did not see."
+def with_auc(finding: AnyFinding, scores: np.ndarray, sample: Sample) -> AnyFinding:
+    "The finding with the class that `scores` predict best, and its AUC on the images that the search did not see."
     labels, held = sample.images.labels, sample.held
     label, _ = _best_class(scores[~held], labels[~held])
     area = area_rate(scores[held, label], labels[held] == label, sample.clusters[held])
     pointing = scores[:, label] > (labels[~held] == label).mean()
-    return replace(cue, label=label, auc=area.estimate, scores=scores[:, label], pointing=pointing)
+    return replace(finding, label=label, auc=area.estimate, scores=scores[:, label], pointing=pointing)
 
 # %% ../../nbs/api/cues/probes.ipynb #9667f4e0
 def auc_within(values: np.ndarray, sides: np.ndarray, labels: np.ndarray, clusters: np.ndarray) -> Estimate:
@@ -133,23 +104,13 @@ def auc_within(values: np.ndarray, sides: np.ndarray, labels: np.ndarray, cluste
     sizes = [area.size for area in areas]
     return proportion(float(np.average([area.value for area in areas], weights=sizes)), sum(sizes))
 
-# %% ../../nbs/api/cues/probes.ipynb #ddb622aa
-def _probed(cue: AnyCue, describe: Callable[[Tensor], Tensor], sample: Sample) -> AnyCue:
-    return with_auc(cue, linear_scores(features_of(sample, describe), sample.images.labels, ~sample.held), sample)
-
-# %% ../../nbs/api/cues/probes.ipynb #38e05147
-LEAST_BORDER_AUC = 0.8
-_DESCRIBERS = {CueKind.COLOURS: colour_features, CueKind.TEXTURE: texture_features, CueKind.BORDER: border_features}
-
-
-def _with_probe(cue: SwapCue, sample: Sample) -> SwapCue:
-    if cue.kind is CueKind.BACKGROUND:  # coarse masks leave some of the object outside, so an AUC would prove nothing
-        return cue
-    cue = _probed(cue, _DESCRIBERS.get(cue.kind, partial(region_features, cue.moves)), sample)
-    predicts = cue.kind is CueKind.BORDER and cue.auc.low > LEAST_BORDER_AUC
-    return replace(cue, flagged=bool(cue.flagged or predicts))
-
-# %% ../../nbs/api/cues/probes.ipynb #685081e2
-def image_cues(search: Search, masked: bool = False) -> list[Cue]:
-    "The parts that can be swapped. `masked` says whether the images' objects are known."
-    return [_with_probe(cue, search.sample) for cue in measured_parts(search, masked)]
+# %% ../../nbs/api/cues/probes.ipynb #64476dcd
+def with_probe(finding: SwapFinding, sample: Sample) -> SwapFinding:
+    "The finding with the AUC of its cue alone, if the cue has features."
+    cue = finding.cue
+    if cue.features(sample.small[:1].pixels()) is None:
+        return finding
+    scores = linear_scores(features_of(sample, cue.features), sample.images.labels, ~sample.held)
+    finding = with_auc(finding, scores, sample)
+    predicts = cue.least_auc is not None and finding.auc.low > cue.least_auc
+    return replace(finding, flagged=bool(finding.flagged or predicts))

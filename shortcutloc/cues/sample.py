@@ -9,19 +9,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-import torch
 
 from ..common.hashing import rng_for
+from .kinds.groups import FITTED
 from ..data.geometry import View, resize
-from ..data.inferred import FITTED
 from ..data.pairs import Data, Images
 from ..data.splitting import in_turns, stratified_order
 
 # %% auto #0
-__all__ = ['MOST', 'SIDE', 'Sample', 'draw_sample', 'training_groups', 'training_sample']
+__all__ = ['MOST', 'SIDE', 'MEASURED_SHARE', 'Sample', 'draw_sample', 'training_groups', 'training_sample']
 
 # %% ../../nbs/api/cues/sample.ipynb #3acc2b43
-MOST, SIDE = 4000, 64
+MOST = 4000  # images: a probe's AUC is then good to about 0.02
+SIDE = 64  # pixels, at which a small network trains in seconds
+MEASURED_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,17 +38,19 @@ class Sample:
 
 # %% ../../nbs/api/cues/sample.ipynb #b95e0f40
 def _small_copies(images: Images) -> Images:
+    "The images at `SIDE` pixels or less, under the same numbers. Only their own rows take any memory."
     side = min(SIDE, max(images[:1].pixels().shape[2:]))
-    chunks = (resize(chunk.pixels(), side).mul(255).round().byte().permute(0, 2, 3, 1) for chunk in images.chunks())
-    source = replace(images.source, pixels=torch.cat(list(chunks)).numpy(), aspects=np.ones(len(images)))
-    source = replace(source, objects=images.renumbered_objects())
-    return replace(images, source=source, view=View(side), rows=np.arange(len(images)), paint=None)
+    pixels = np.zeros((len(images.source.pixels), side, side, 3), np.uint8)
+    for chunk in images.chunks():
+        pixels[chunk.rows] = resize(chunk.pixels(), side).mul(255).round().byte().permute(0, 2, 3, 1).numpy()
+    source = replace(images.source, pixels=pixels, aspects=np.ones(len(pixels)))
+    return replace(images, source=source, view=View(side), paint=None)
 
 # %% ../../nbs/api/cues/sample.ipynb #7b0d49a6
 def _held_part(labels: np.ndarray, clusters: np.ndarray, seed: int) -> np.ndarray:
     names, first = np.unique(clusters, return_index=True)
     order = stratified_order(labels[first], rng_for(seed, "audit"))
-    return np.isin(clusters, names[order[: round(0.4 * len(names))]])
+    return np.isin(clusters, names[order[: round(MEASURED_SHARE * len(names))]])
 
 # %% ../../nbs/api/cues/sample.ipynb #76269d69
 def draw_sample(images: Images, clusters: np.ndarray | None = None, seed: int = 0) -> Sample:

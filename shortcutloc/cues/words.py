@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..common.messages import InputError, flag, progress
-from .concepts import SHOWN, ConceptCue
-from .groups import GroupsCue
-from ..data.encoder import GRID, originals
+from .concepts import ConceptFinding
+from .encoder import GRID, originals
+from .kinds.groups import SHOWN, GroupsFinding
+from .phrases import image_encoder, phrase_vectors
+from .sample import SIDE
 from ..data.geometry import cut
-from ..data.phrases import SIDE, image_encoder, phrase_vectors
 
 # %% auto #0
 __all__ = ['WORDS', 'word_list', 'with_words']
@@ -71,7 +72,7 @@ def _best(fits: np.ndarray, others: np.ndarray, phrases: Sequence[str]) -> tuple
 _WINDOW = 5  # patches
 
 
-def _close_ups(cue: ConceptCue) -> Tensor:
+def _close_ups(cue: ConceptFinding) -> Tensor:
     best = F.avg_pool2d(cue.patches, _WINDOW, 1).flatten(1).argmax(1).numpy()
     centres = (np.stack(np.divmod(best, GRID - _WINDOW + 1)[::-1], 1) + _WINDOW / 2) / GRID
     boxes = np.c_[centres, np.full(centres.shape, _WINDOW / GRID)]
@@ -79,8 +80,8 @@ def _close_ups(cue: ConceptCue) -> Tensor:
 
 # %% ../../nbs/api/cues/words.ipynb #c8fa175e
 def with_words(
-    concepts: Sequence[ConceptCue], groups: GroupsCue, phrases: Sequence[str], cache: Path
-) -> tuple[list[ConceptCue], GroupsCue]:
+    concepts: Sequence[ConceptFinding], groups: GroupsFinding, phrases: Sequence[str], cache: Path
+) -> tuple[list[ConceptFinding], GroupsFinding]:
     "The concepts and the weakest groups, with up to three phrases each."
     texts, encode = phrase_vectors(phrases, cache), image_encoder(cache)
 
@@ -93,7 +94,7 @@ def with_words(
         of_concepts = {cue: fit(_close_ups(cue)) for cue in concepts}
         of_groups = {key: fit(originals(each.source, each.rows, SIDE)) for key, each in shown.items()}
 
-    def named(cue: ConceptCue) -> ConceptCue:
+    def named(cue: ConceptFinding) -> ConceptFinding:
         others = [fits for other, fits in of_concepts.items() if other.label != cue.label] or [*of_groups.values()]
         return replace(cue, words=_best(of_concepts[cue], np.mean(others or [np.zeros(len(phrases))], 0), phrases))
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -134,7 +135,9 @@ class Source:
     frames: Source | None = None  # the images as the user's script resizes and crops them, if that takes the originals
     rewritten: bool = False  # whether these are changed images, in a numbering of their own
     objects: Callable[[np.ndarray], Tensor] | None = None  # for some rows, masks (N, 1, h, w) that are 1 on the object
-    coarse: bool = False  # whether those masks are the encoder's
+    objects_identity: Callable[[], Any] = str  # what those masks depend on
+    coarse: bool = False  # whether they are the encoder's
+    encoder: str = "none"  # the name of the one that may look at these images
     turned: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # which originals an EXIF tag turns
 
     def read(self, rows: np.ndarray, device: torch.device | str = "cpu") -> Tensor:

@@ -75,7 +75,8 @@ class Columns:
         named = {each.name: getattr(options, each.name, None) for each in fields(cls)}
         if options.split and "=" in options.split:
             named["split"], _, named["held_out"] = options.split.rpartition("=")
-        named |= {"attribute": None} if str(options.attribute).startswith(FILE_PREFIX) else {}
+        if not isinstance(options.attribute, str) or options.attribute.startswith(FILE_PREFIX):
+            named["attribute"] = None
         return cls(**named | ({"shortcut_free": None} if options.shortcut_free == "unskewed" else {}))
 
     @property

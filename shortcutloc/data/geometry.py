@@ -23,7 +23,7 @@ from .images import as_stored
 from ..options.data import mean_and_sd
 
 # %% auto #0
-__all__ = ['resize', 'blur', 'cut', 'centre_boxes', 'as_images', 'transformed', 'View']
+__all__ = ['resize', 'blur', 'cut', 'centre_boxes', 'as_images', 'transformed', 'contact_sheet', 'View']
 
 # %% ../../nbs/api/data/geometry.ipynb #ed03bbf2
 def resize(pixels: Tensor, size: int | tuple[int, int], antialias: bool = True) -> Tensor:
@@ -77,6 +77,12 @@ def transformed(transform: Callable[[Image.Image], Any], images: Iterable[Image.
             f"{flag('transform')} returns the shape {tuple(inputs.shape[1:])}, and not (3, H, W) or (1, H, W)."
         )
     return inputs
+
+# %% ../../nbs/api/data/geometry.ipynb #b0f20fd5
+def contact_sheet(*batches: Tensor, side: int = 56) -> Image.Image:
+    "One image with a row for each batch (N, 3, H, W), at `side` pixels an image."
+    sheet = torch.cat([torch.cat(list(batch), 2) for batch in batches], 1)
+    return as_images(sheet[None])[0].resize((side * len(batches[0]), side * len(batches)), Image.Resampling.NEAREST)
 
 # %% ../../nbs/api/data/geometry.ipynb #00796d56
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from .tables import TABLE_SUFFIXES, plain_numbers, read_table, table_kind
 from ..options.data import DataOptions
 
 # %% auto #0
-__all__ = ['Uncertain', 'for_finding', 'finding_labels', 'first_finding']
+__all__ = ['Uncertain', 'for_finding', 'finding_labels', 'first_with_labels']
 
 # %% ../../nbs/api/data/multilabel.ipynb #9d786f57
 class Uncertain(InputError):
@@ -87,6 +87,6 @@ def finding_labels(options: DataOptions, outputs: Sequence[str], name: str) -> p
     return listing.table["label"] == list(listing.classes or ())[-1]
 
 
-def first_finding(options: DataOptions, outputs: Sequence[str]) -> str:
+def first_with_labels(options: DataOptions, outputs: Sequence[str]) -> str:
     "The first of the `outputs` that the data has, or else the first of all, whose reading will say what is wrong."
     return next((name for name in outputs if finding_labels(options, outputs, name) is not None), outputs[0])

@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -23,10 +24,11 @@ from ..common.hashing import rng_for
 from ..common.messages import progress, some
 from ..common.settings import Settings
 from .cache import Source, cache_folder, decode
+from .catalogue import full_path
 from .copies import find_copies
 from .dicom import DICOM_SUFFIXES, declares_burned_in
 from .geometry import View, as_images, transformed
-from .images import EXTENSIONS, opened_rgb
+from .images import EXTENSIONS, images_under, opened_rgb
 from .readers import Listing
 from .splitting import stratified_order
 from ..options.data import DataOptions
@@ -83,20 +85,10 @@ class Images:
             return transformed(self.view.transform, _originals(self, self.changed(device, seed))).to(device)
         return self.view.standardize(self.framed(device, seed)).contiguous()
 
-    def inputs_of(self, pixels: Tensor) -> Tensor:
-        "The same at test time, with other `pixels` in the place of their own."
-        if self.view.transform:
-            return transformed(self.view.transform, _originals(self, pixels)).to(pixels.device)
-        return self.view.standardize(self.view.frame(pixels, self.source.aspects[self.rows])).contiguous()
-
     def objects(self) -> Tensor:
         "Masks that are 1 on each image's object."
         assert self.source.objects
         return self.source.objects(self.rows)
-
-    def renumbered_objects(self) -> Callable[[np.ndarray], Tensor]:
-        "The same, for a source that holds these images in their order."
-        return lambda rows: self[rows].objects()
 
     @property
     def groups(self) -> np.ndarray:
@@ -115,7 +107,7 @@ class Images:
         old = self.source
         source = replace(old, pixels=pixels, aspects=old.aspects[self.rows], hashes=old.hashes[self.rows])
         source = replace(source, sizes=None if old.sizes is None else old.sizes[self.rows], frames=None, rewritten=True)
-        source = replace(source, objects=self.renumbered_objects())
+        source = replace(source, objects=lambda rows: self[rows].objects())
         boxes = None if self.boxes is None else self.boxes[self.rows]
         return replace(self, source=source, rows=np.arange(len(self)), paint=None, boxes=boxes)
 
@@ -198,8 +190,9 @@ class Data:
     built_in_digits: bool = False  # whether the watermarks are the built-in digits
     dropped: pd.DataFrame | None = None  # the `copies` whose training side was left out
     stated: Card = field(default_factory=Card)  # what was known of the model for which it was read
-    moves: Sequence[Any] = ()  # the swaps that make its pairs, if nothing else does
-    asked: str | None = None  # with a skew that was found: the network whose cue it is
+    cue: Any = None  # the cue whose swaps make its pairs, if nothing else does
+    source_rows: np.ndarray | None = None  # then: for each image and attribute, the number of the source image
+    found: str = ""  # with a skew that was found: a sentence on what it is, and on whose cue
 
     @property
     def view(self) -> View:
@@ -244,6 +237,8 @@ class Data:
         "Whether any of its files is DICOM that declares burned-in text."
         paths = self.listing.images.paths
         files = [paths[row] for row in self.listing.table.index] if paths else []
+        if self.options.backgrounds:
+            files += images_under(cast(Path, full_path(self.options.backgrounds)))
         plain = EXTENSIONS - DICOM_SUFFIXES
         return any(declares_burned_in(file) for file in files if file.suffix.lower() not in plain)
 

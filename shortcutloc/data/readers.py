@@ -43,6 +43,7 @@ from shortcutloc.data.tables import (
     find_column,
     plain_numbers,
     read_table,
+    split_in_name,
     values_of,
 )
 
@@ -98,13 +99,21 @@ def _endings(paths: Sequence[Path], root: Path) -> dict[str, list[Path]]:
     return found
 
 # %% ../../nbs/api/data/readers.ipynb #416ff746
-def _by_longest_ending(keys: Sequence[str], endings: Mapping[str, list[Path]]) -> list[list[Path]]:
-    "For each folded name, the files that fit it."
+def _splits_in(folders: Iterable[str]) -> set[str]:
+    "The splits that these folders are named for."
+    return {split for folder in folders if (split := split_in_name(folder))}
+
+
+def _by_longest_ending(keys: Sequence[str], endings: Mapping[str, list[Path]], root: Path) -> list[list[Path]]:
+    "For each folded name, the files that fit it. `test/1.png` does not fit `train/1.png`."
     found: list[tuple[tuple[str, ...], list[Path]]] = []
     for parts in (tuple(key.split("/")) for key in keys):
         fits = ((parts[:start], "/".join(parts[start:])) for start in range(len(parts)))
         lost, ending = next(((lost, ending) for lost, ending in fits if ending in endings), (parts, ""))
-        found.append((lost, endings.get(f"/{ending}") or endings.get(ending, []) if lost else endings.get(ending, [])))
+        paths = (endings.get(f"/{ending}") if lost else None) or endings.get(ending, [])
+        if stated := _splits_in(parts[:-1]):
+            paths = [path for path in paths if _splits_in(path.relative_to(root).parts[:-1]) <= stated]
+        found.append((lost, paths))
     starts = {lost for lost, paths in found if paths}
     return [[] if any(lost[:end] in starts for end in range(len(lost))) else paths for lost, paths in found]
 
@@ -124,7 +133,7 @@ def _find_files(
     outside = re.compile(r"/|\.\./|[a-z]:/")
     none_here = not any(found)
     sought = [row for row, key in enumerate(keys) if not found[row] and (none_here or outside.match(key))]
-    fitting = dict(zip(sought, _by_longest_ending([keys[row] for row in sought], below())))
+    fitting = dict(zip(sought, _by_longest_ending([keys[row] for row in sought], below(), root)))
     found = [fitting.get(row, paths) for row, paths in enumerate(found)]
     if folders := sorted({printable(paths[0].parent.relative_to(root)) for paths in fitting.values() if paths}):
         few = len(folders) <= _FEW_FOLDERS

@@ -162,7 +162,7 @@ def _labelled(parts: Sequence[Listing], options: DataOptions, notes: list[str]) 
         parts = [_against_rest(part, options, _finding_sets(labels), notes) for part in parts]
     elif options.classes is None:
         _check_one_finding(parts[0], labels)
-    if options.attribute and options.attribute.startswith(FILE_PREFIX):
+    if isinstance(options.attribute, str) and options.attribute.startswith(FILE_PREFIX):
         values = [file_attribute(part.images, part.table.index.to_numpy(), options.attribute) for part in parts]
         parts = [replace(part, table=part.table.assign(attribute=each)) for part, each in zip(parts, values)]
     return [_binned(part, options.bins) if options.bins is not None else part for part in parts]
@@ -247,6 +247,7 @@ def select(
     scoring: bool = False,
     card: Card | None = None,
     auditing: bool = False,
+    sparing: bool = False,
 ) -> Listing:
     "The listing with its labels, classes and splits as `options` want them."
     listing, *others = _labelled([listing, *([] if options.test is None else [other_test(options)])], options, notes)
@@ -263,6 +264,6 @@ def select(
     if scoring:
         table = for_scoring(listing.table, notes)
     else:
-        table = with_splits(listing.table, options.data_seed, notes, tested=not auditing)
+        table = with_splits(listing.table, options.data_seed, notes, tested=not auditing, sparing=sparing)
     table = with_validation(table, options.data_seed, notes) if options.hold_out and not scoring else table
     return replace(listing, table=table, classes=classes)

@@ -20,8 +20,8 @@ from .readers import Listing
 from .tables import plain_numbers
 
 # %% auto #0
-__all__ = ['in_order', 'check_listing', 'stratified_order', 'with_splits', 'with_validation', 'for_scoring', 'check_copies',
-           'in_turns']
+__all__ = ['in_order', 'check_listing', 'stratified_order', 'held_out', 'with_splits', 'with_validation', 'for_scoring',
+           'check_copies', 'in_turns']
 
 # %% ../../nbs/api/data/splitting.ipynb #e9cad79c
 def in_order(names: Iterable[str]) -> list[str]:
@@ -76,16 +76,20 @@ def stratified_order(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return np.lexsort((rng.random(len(strata)), position))
 
 # %% ../../nbs/api/data/splitting.ipynb #e64ebc3d
-def _held_out(table: pd.DataFrame, seed: int) -> np.ndarray:
-    "Which rows make a fifth of the table."
+_ENOUGH = 60  # held-out images, with which two classes each have an interval
+
+
+def held_out(table: pd.DataFrame, seed: int, sparing: bool = False) -> np.ndarray:
+    "Which rows make a fifth of the table. If `sparing`, it is a tenth wherever that is enough."
+    parts = float(np.clip(len(table) / _ENOUGH, 5, 10)) if sparing else 5
     strata = table.groupby([role for role in ("label", "attribute") if role in table]).ngroup().to_numpy()
     held = np.zeros(len(table), bool)
     if "group" not in table:
-        held[stratified_order(strata, rng_for(seed, "split"))[: round(len(table) / 5)]] = True
+        held[stratified_order(strata, rng_for(seed, "split"))[: round(len(table) / parts)]] = True
         return held
     from sklearn.model_selection import StratifiedGroupKFold
 
-    folds = min(5, table["group"].nunique(), np.bincount(strata).max())
+    folds = min(round(parts), table["group"].nunique(), np.bincount(strata).max())
     if folds < 2:
         raise InputError(f"A split by {flag('group')} needs two groups or more, and a class with two images or more.")
     with warnings.catch_warnings(action="ignore"):  # a class that is too small is named below
@@ -97,7 +101,9 @@ def _held_out(table: pd.DataFrame, seed: int) -> np.ndarray:
     return held
 
 # %% ../../nbs/api/data/splitting.ipynb #28b1ffc8
-def with_splits(table: pd.DataFrame, seed: int, notes: list[str], tested: bool = True) -> pd.DataFrame:
+def with_splits(
+    table: pd.DataFrame, seed: int, notes: list[str], tested: bool = True, sparing: bool = False
+) -> pd.DataFrame:
     "The table with a training and a test split. Both hold every class, or only the first if nothing is `tested`."
     if table["label"].nunique() < 2:
         raise InputError(f"A classifier needs two classes or more; the data has only: {some(set(table['label']))}.")
@@ -108,7 +114,7 @@ def with_splits(table: pd.DataFrame, seed: int, notes: list[str], tested: bool =
         table["split"] = table["split"].replace("val", "test")
         notes.append("The data has no test split, so its validation split is the test set.")
     elif len(splits) == 1:
-        table["split"] = np.where(_held_out(table, seed), "test", "train")
+        table["split"] = np.where(held_out(table, seed, sparing), "test", "train")
         how = "by group, " if "group" in table else ""
         held = (table["split"] == "test").sum()
         why = "No split was given" if splits == {"train"} else "There is one split"
@@ -123,12 +129,12 @@ def with_splits(table: pd.DataFrame, seed: int, notes: list[str], tested: bool =
     return table
 
 # %% ../../nbs/api/data/splitting.ipynb #fb0e0eb6
-def with_validation(table: pd.DataFrame, seed: int, notes: list[str]) -> pd.DataFrame:
+def with_validation(table: pd.DataFrame, seed: int, notes: list[str], sparing: bool = False) -> pd.DataFrame:
     "The table with a validation split: its own, or else a fifth of the training split."
     if (table["split"] == "val").any():
         return table
     train = table[table["split"] == "train"]
-    held = train[_held_out(train, seed)]
+    held = train[held_out(train, seed, sparing)]
     if lost := in_order(set(train["label"]) - (set(held["label"]) & set(train["label"].drop(held.index)))):
         raise InputError(f"Class {some(lost)} has too few training images to hold some out for validation. Add some.")
     notes.append(f"{len(held):,} of the {len(train):,} training images are held out for validation.")

@@ -272,6 +272,15 @@ def split_in_name(name: str) -> str | None:
 _EVEN_FOLDS = 1.1  # the largest fold over the smallest, at most
 
 
+_FILLERS = {"is", "in", "for", "set", "split", "subset", "data", "image", "images", "sample", "samples", "flag"}
+
+
+def _only_split_in(text: str) -> str | None:
+    "The split that a text names, if it says nothing else: `Test set` names one, and `not_test` does not."
+    words = set(re.findall("[a-z]+", text.casefold()))
+    return split_in_name(text) if words <= _FILLERS | SPLIT_NAMES.keys() else None
+
+
 def _meanings(values: pd.Series, name: str) -> dict[str, str | None]:
     "The split that each value of the column `name` stands for, or None where that is not clear."
     sizes = values.value_counts()
@@ -279,12 +288,12 @@ def _meanings(values: pd.Series, name: str) -> dict[str, str | None]:
         even = sizes.max() <= _EVEN_FOLDS * sizes.min() and "split" not in name.casefold()
         if not even and "fold" not in name.casefold():
             return {"0": "train", "1": "val", "2": "test"}
-    if marked := split_in_name(name):
+    if marked := _only_split_in(name):
         rest = "test" if marked == "train" else "train"
         flags = dict.fromkeys(["1", "true", "yes"], marked) | dict.fromkeys(["0", "false", "no"], rest)
         if set(sizes.index) <= flags.keys():
             return {value: flags[value] for value in sizes.index}
-    return {value: split_in_name(value) for value in sizes.index}
+    return {value: _only_split_in(value) for value in sizes.index}
 
 # %% ../../nbs/api/data/tables.ipynb #84ebb6b1
 def split_names(column: pd.Series, name: str, held_out: str | None, notes: list[str]) -> pd.Series:
@@ -301,9 +310,8 @@ def split_names(column: pd.Series, name: str, held_out: str | None, notes: list[
     if splits.isna().any():
         odd = column[splits.isna()].drop_duplicates()
         found = some(f"'{value}' (line {line})" for line, value in odd.items())
-        remedy = (
-            f"Use train, val and test, or say which value is held out, as in {flag('split', f'{name}={odd.iloc[0]}')}"
-        )
+        example = next(iter(column[splits == "test"]), column.value_counts(sort=False).idxmin())
+        remedy = f"Use train, val and test, or say which value is held out, as in {flag('split', f'{name}={example}')}"
         raise InputError(f"The split column holds {found}. {remedy}.")
     if not meanings.keys() <= SPLIT_NAMES.keys():
         read = some(f"{value} is {split}" for value, split in sorted(meanings.items()))

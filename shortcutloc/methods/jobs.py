@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..common.checks import Registry, choose
 from ..common.hashing import derive_seed
-from ..cues.cue import Asked
+from ..cues.search import Asked
 from ..data.pairs import Images
 from ..training.loop import Batch, Batches, Curves, Learner, Objective, fit
 from ..training.recipes import Recipe
@@ -72,7 +72,6 @@ class Job:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     clusters: np.ndarray | None = None  # the number of each image's group, such as its patient, if there are groups
     asked: Callable[[], Asked] = lambda: Asked()  # gives the user's trained model, if there is one
-    objects: Callable[[], str] = str  # what the images' masks depend on; empty if there are none
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

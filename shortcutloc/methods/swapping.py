@@ -10,62 +10,56 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..common.hashing import derive_seed
-from ..cues.cue import Asked
-from ..cues.relied import measured_parts, most_relied
+from ..cues.first_finding import first_of, search_identity
+from ..cues.measuring import swap_findings
 from ..cues.sample import draw_sample
-from ..cues.swaps import find_cues
-from ..data.swaps import fresh_pairs, moves_of
+from ..cues.search import Asked, start_search
+from ..cues.swapping import fresh_pairs
 from .jobs import METHODS, Job, Method
 from .losses import even_weights
-from ..options.data import ENCODER
 
 # %% auto #0
 __all__ = ['Transplanting', 'Swapping']
 
-# %% ../../nbs/api/methods/swapping.ipynb #33b71588
+# %% ../../nbs/api/methods/swapping.ipynb #7486bed8
+def _trained_on_swaps(job: Job, asked: Asked) -> nn.Sequential:
+    "A network that was trained without the cue on which the `asked` model relies most."
+    with job.timing("cleaning"):
+        search = start_search(draw_sample(job.images, job.clusters, job.seed), asked)
+        first = first_of(swap_findings(search), search)
+    if first.cue is None:
+        job.idle = f"No cue that can be swapped was found. {first.evidence}"
+        return job.train()
+    job.notes.append(f"Swaps {first.cue.text or first.cue.name}. {first.evidence}")
+    return job.train(images=fresh_pairs(job.images, first.cue), weights=even_weights(job.images.labels))
+
+# %% ../../nbs/api/methods/swapping.ipynb #43d6dbb1
 @METHODS.register("transplant")
 @dataclass
 class Transplanting(Method):
-    "Trains on images in which the strongest cue that can be swapped says nothing."
+    "Trains on swaps of the cue that a small network relies on most."
 
     data_only = True
 
     def revision(self, job: Job) -> int:
-        "1 where the search keeps groups together, or asks the user's model."
-        return int(job.clusters is not None or job.asked().network is not None)
+        "A number that follows the search and the masks."
+        return derive_seed(search_identity(job.images))
 
     def fit(self, job: Job) -> nn.Sequential:
-        with job.timing("initial"):
-            search = find_cues(draw_sample(job.images, job.clusters, job.seed), job.asked())
-        if not (cue := search.strongest):
-            job.idle = f"No cue that can be swapped was found with {search.model.name}: {search.why_none()}."
-            return job.train()
-        flips = f"Its answer flips in {cue.flip_rate.mean:.0%} of swaps"
-        job.notes.append(f"Swaps {cue.skew}, which was found with {cue.model.name}. {flips}.")
-        return job.train(images=fresh_pairs(job.images, moves_of(cue.skew)))
+        return _trained_on_swaps(job, job.asked())
 
-# %% ../../nbs/api/methods/swapping.ipynb #a25ced76
+# %% ../../nbs/api/methods/swapping.ipynb #60999643
 @METHODS.register("swap")
 @dataclass
-class Swapping(Method):
-    "Trains on swaps of the part that a first network relies on most."
+class Swapping(Transplanting):
+    "Trains on swaps of the cue that a first network relies on most."
 
+    data_only = False
     first: float = 0.2  # the first network's share of the epochs
 
-    def revision(self, job: Job) -> int:
-        "0 with the default encoder's masks or with none, and else a number that follows the masks."
-        return 0 if job.objects() in ("", ENCODER) else derive_seed(job.objects())
-
     def fit(self, job: Job) -> nn.Sequential:
-        if (asked := job.asked()).network is None:
+        asked = job.asked()
+        if asked.network is None:
             first = job.train(phase="initial", epochs=max(1, round(self.first * job.recipe.epochs)))
             asked = Asked(first, "a first network")
-        with job.timing("cleaning"):
-            search = find_cues(draw_sample(job.images, job.clusters, job.seed), asked)
-            relied = most_relied(search, measured_parts(search, bool(job.objects())))
-        if not relied.skew:
-            job.idle = relied.evidence
-            return job.train()
-        job.notes.append(f"Swaps {relied.skew}. {relied.evidence}")
-        images = fresh_pairs(job.images, moves_of(relied.skew))
-        return job.train(images=images, weights=even_weights(images.labels))
+        return _trained_on_swaps(job, asked)

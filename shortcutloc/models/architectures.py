@@ -33,7 +33,7 @@ from ..options.training import is_model_folder, refuse_other_format
 # %% auto #0
 __all__ = ['Maker', 'NETWORKS', 'TORCHVISION', 'TIMM', 'Architecture', 'small_cnn', 'sized_by_input', 'with_arguments',
            'model_name', 'is_own', 'timm_name', 'model_label', 'last_linear', 'changed_layers', 'make_module',
-           'cuts_for', 'make_blocks', 'fingerprint']
+           'cuts_for', 'check_copyable', 'make_blocks', 'fingerprint']
 
 # %% ../../nbs/api/models/architectures.ipynb #6f826bd2
 Maker = Callable[[int, bool, Size | None], nn.Module]  # from the number of classes, `pretrained` and the input's side
@@ -361,6 +361,15 @@ def _try_out(module: nn.Module, example: Tensor) -> None:
             remedy = f"That shape is set by {flag('size')}, which may be oblong as in 96x64, and {flag('channels')}."
         raise InputError(f"{failure} {remedy}") from error
 
+# %% ../../nbs/api/models/architectures.ipynb #0c70bb91
+def check_copyable(module: nn.Module) -> None:
+    "Raise `InputError` if the module holds something like a lock or an open file."
+    try:
+        copy.deepcopy(module)
+    except (TypeError, RuntimeError) as error:
+        cause = f"The network is copied before it is used, and copy.deepcopy fails on it ({str(error)[:200]})."
+        raise InputError(f"{cause} Remove that attribute from the module.") from error
+
 # %% ../../nbs/api/models/architectures.ipynb #2776cfbc
 def make_blocks(
     model: Any, num_classes: int, pretrained: bool, cuts: Any, size: Size | None, channels: int = 3, gives: str = ""
@@ -371,6 +380,8 @@ def make_blocks(
         example = torch.randn(2, channels, *sides(size), generator=torch.Generator().manual_seed(0))
         example = example.to(next(iter(module.parameters()), example))
         _try_out(module, example)
+    if is_own(model):
+        check_copyable(module)
     return checked_blocks(module, cuts_for(model, cuts), example, num_classes, plain=not is_own(model), gives=gives)
 
 # %% ../../nbs/api/models/architectures.ipynb #8bb5320a

@@ -24,6 +24,7 @@ from ..common.stopping import stoppable
 from shortcutloc.models.architectures import (
     TIMM,
     TORCHVISION,
+    check_copyable,
     is_own,
     last_linear,
     make_blocks,
@@ -120,6 +121,7 @@ class GivenModel:
             with torch.random.fork_rng(devices=[]):
                 module = make_module(self.maker, outputs, False, None)
             if module is self.maker:
+                check_copyable(module)
                 module = copy.deepcopy(module)
             if (notes := load_own(module, self.checkpoint)) is not None:
                 return cut(module), notes

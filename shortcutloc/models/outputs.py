@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from ..common.messages import InputError, flag, some, warn
 
 # %% auto #0
-__all__ = ['evaluating', 'class_scores', 'output_kind', 'with_scores', 'what_it_gives', 'with_finding', 'all_outputs',
-           'check_coverage']
+__all__ = ['evaluating', 'class_scores', 'output_kind', 'with_scores', 'what_it_gives', 'check_training_mode', 'with_finding',
+           'all_outputs', 'check_coverage']
 
 # %% ../../nbs/api/models/outputs.ipynb #735fbf5b
 @contextmanager
@@ -39,9 +39,10 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 # %% ../../nbs/api/models/outputs.ipynb #89ddef7c
 def class_scores(output: Any, classes: int | None = None) -> Tensor:
     "The class scores among a network's outputs."
-    output = (
-        output.get("logits", [*output.values()]) if isinstance(output, Mapping) else getattr(output, "logits", output)
-    )
+    if isinstance(output, Mapping):
+        main_first = sorted(output, key=lambda key: "aux" in str(key).casefold())
+        output = output.get("logits", [output[key] for key in main_first])
+    output = getattr(output, "logits", output)
     if isinstance(output, Tensor):
         return output
     tensors = [part for part in output if isinstance(part, Tensor)] if isinstance(output, tuple | list) else []
@@ -105,10 +106,6 @@ def with_scores(blocks: nn.Sequential, example: Tensor, classes: int | None = No
                 gives_in_training = output_kind(blocks, example, classes, training=True)
     hook = _AsScores(classes, gives, gives_in_training)
     trial.eval()
-    if len(shapes := {tuple(hook(trial, (), output).shape) for output in outputs}) > 1:
-        raise InputError(
-            f"The network's scores have the shapes {some(sorted(shapes))} in its two modes. Return them first."
-        )
     if any(hook(trial, (), output) is not output for output in outputs):
         blocks[-1].register_forward_hook(hook)
     return blocks
@@ -117,6 +114,19 @@ def with_scores(blocks: nn.Sequential, example: Tensor, classes: int | None = No
 def what_it_gives(blocks: nn.Sequential) -> str:
     "The `output_kind` of the network that `blocks` were cut from."
     return next((hook.gives for hook in blocks[-1]._forward_hooks.values() if isinstance(hook, _AsScores)), "logits")
+
+# %% ../../nbs/api/models/outputs.ipynb #5326e923
+def check_training_mode(blocks: nn.Sequential, example: Tensor) -> None:
+    "Refuse blocks whose outputs have another shape in training mode. One that fails there is named elsewhere."
+    trial = copy.deepcopy(blocks)
+    shapes = set()
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), contextlib.suppress(RuntimeError, ValueError):
+        for training in (False, True):
+            shapes.add(tuple(trial.train(training)(example.clone()).shape))
+    if len(shapes) > 1:
+        raise InputError(
+            f"The network's scores have the shapes {some(sorted(shapes))} in its two modes. Return them first."
+        )
 
 # %% ../../nbs/api/models/outputs.ipynb #844ab1d9
 @dataclass(frozen=True)

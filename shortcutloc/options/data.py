@@ -82,8 +82,8 @@ class DataOptions(Options):
     _: KW_ONLY
     skew: Any = option(
         None,
-        f"{', '.join(SKEW_NAMES)}, or file.py:function; join several with +. Default: the data set's own, else "
-        "sampling if there is an attribute.",
+        f"{', '.join(SKEW_NAMES)}, file.py:function, or a cue that audit saved; join several with +. Default: the "
+        "data set's own, else sampling if there is an attribute. In Python also one of an audit's `cues`.",
         key=InKey.DERIVED,
         path="code",
     )
@@ -96,11 +96,12 @@ class DataOptions(Options):
         "The column of labels, one-hot columns (a,b,c), or a part of the path: folder:2, name:prefix.",
         key=InKey.ALWAYS,
     )
-    attribute: str | None = option(
+    attribute: Any = option(
         None,
         "The column of attributes, a level of folders (folder:1), a file property (file:width), found to infer one, "
-        "or phrases to sort the images by (text:a forest|water).",
+        "phrases to sort the images by (text:a forest|water), or a saved cue that has values.",
         key=InKey.ALWAYS,
+        path="code",
     )
     group: str | None = option(
         None, "The column of patients or sources; each stays on one side of the split.", key=InKey.DERIVED

@@ -129,7 +129,7 @@ class TrainingOptions(Options):
     epochs: int | None = option(
         None,
         "Passes over the training set. Default: the paper's, 8 for colored-mnist, else 5 or more, for about 500 steps; "
-        "4 or more to repair a large network.",
+        "3 or more to repair a large network.",
         at_least(1),
         InKey.DERIVED,
     )

@@ -62,11 +62,12 @@ def paper_name(name: str) -> str:
     return re.sub(r"\.png$", ".pdf", re.sub(r"\.csv$", ".tex", name))
 
 # %% ../../nbs/api/pages/files.ipynb #3edb751a
-def for_paper(files: Mapping[str, Content]) -> dict[str, Content]:
-    "The files, and after them the other form of each figure and of each table of up to 20,000 cells."
+def for_paper(files: Mapping[str, Content | None]) -> dict[str, Content]:
+    "The files, and then the other form of each figure and each table of up to 20,000 cells. None leaves a name out."
     others = {
         paper_name(name): readable(each) if isinstance(each, pd.DataFrame) else each
         for name, each in files.items()
         if isinstance(each, Figure) or (isinstance(each, pd.DataFrame) and each.size <= 20_000)
     }
-    return dict(files) | {name: each for name, each in others.items() if name not in files}
+    given = {name: each for name, each in files.items() if each is not None}
+    return given | {name: each for name, each in others.items() if name not in files}

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..common.hashing import digest
 from ..common.outputs import CONFIG, file_hash
+from ..cues.files import is_cue_file
 from ..data.images import files_under, stamp
 from ..options.declaring import InKey, Options, declarations
 from .advice import spelled_out
@@ -24,13 +25,17 @@ __all__ = ['paths_read', 'Inputs']
 
 # %% ../../nbs/api/pages/inputs.ipynb #bf33ad9f
 def _named_paths(kind: type[Options], given: Mapping[str, Any]) -> dict[str, Path]:
+    "The files and folders that the options name, by option. A further one of a list has a number after that."
     paths = {}
     for name, (_, _, declared) in declarations(kind).items():
-        value = given.get(name)
-        if declared.path in ("input", "code") and isinstance(value, str | Path) and value not in declared.names:
+        values = given.get(name) if isinstance(given.get(name), list | tuple) else [given.get(name)]
+        for number, value in enumerate(values or []):
+            if declared.path not in ("input", "code") or not isinstance(value, str | Path) or value in declared.names:
+                continue
             path = Path(os.path.expanduser(value))
-            if value and os.path.exists(path) and (declared.path == "input" or (path / CONFIG).is_file()):
-                paths[name] = path.resolve()
+            is_data = declared.path == "input" or is_cue_file(value) or os.path.isfile(path / CONFIG)
+            if value and is_data and os.path.exists(path):
+                paths[f"{name} {number}" if number else name] = path.resolve()
     return paths
 
 # %% ../../nbs/api/pages/inputs.ipynb #7ae91cf5

@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from ..common.messages import InputError
-from ..cues.concepts import SHOWN
-from ..data.encoder import originals
+from ..cues.encoder import originals
+from ..cues.kinds.groups import SHOWN
 from ..data.pairs import Images
 from ..methods.two_stage import xgradcam
 from ..models.outputs import evaluating

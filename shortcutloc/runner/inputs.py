@@ -20,13 +20,11 @@ from torch import nn
 from ..common.cards import Card, geometry_in_words
 from ..common.messages import InputError, flag, some
 from ..common.settings import Settings
-from ..cues.cue import Asked
-from ..cues.found_skew import is_found, read_found
+from ..cues.search import Asked
 from ..data.boxes import refuse_boxes
 from ..data.cache import Unreadable, decode
 from ..data.catalogue import data_name, full_path
-from ..data.loading import read_data
-from ..data.multilabel import first_finding
+from ..data.multilabel import first_with_labels
 from ..data.pairs import Data, Images, with_frames
 from ..data.splitting import in_turns
 from ..models.architectures import is_own, make_blocks, model_label, timm_name
@@ -37,6 +35,9 @@ from ..options.data import DATA_NAMES, DataOptions, normalization_name
 from ..options.declaring import Options
 from ..options.training import NetworkOptions, SettingOptions, StoreOptions
 from ..pages.advice import spelled_out
+from ..pairs.choices import with_value_cue
+from ..pairs.found import is_found, read_found
+from ..pairs.loading import read_data
 from ..stats.estimates import proportion
 from ..store.folders import Store
 from ..training.evaluation import finite, predict
@@ -106,7 +107,7 @@ def _with_outputs(card: Card, own: DataOptions, options: NetworkOptions, scoring
     if card.binding and stated != named and sorted(stated) == sorted(named):
         order = f"{card.sources.get('classes', 'The model')} gives {some(card.classes, 20)}, in this order"
         raise InputError(f"{order}, and {flag('outputs')} gives {some(card.outputs, 20)}. Give the same order.")
-    finding = picked_finding(card.outputs, own) or (first_finding(own, card.outputs) if scoring else None)
+    finding = picked_finding(card.outputs, own) or (first_with_labels(own, card.outputs) if scoring else None)
     if finding is None:
         raise InputError(
             f"The model has an output for each of {some(card.outputs, 20)}. Pick one with {flag('label')}."
@@ -115,7 +116,7 @@ def _with_outputs(card: Card, own: DataOptions, options: NetworkOptions, scoring
 
 # %% ../../nbs/api/runner/inputs.ipynb #46dde1c7
 def _data_options(options: DataOptions) -> DataOptions:
-    return options.data.options if isinstance(options.data, Data) else options.part(DataOptions)
+    return options.data.options if isinstance(options.data, Data) else with_value_cue(options.part(DataOptions))
 
 
 def model_of(options: Any) -> GivenModel:
@@ -140,9 +141,14 @@ def network_for(data: Data, model: Any, pretrained: bool = False, cuts: Any = No
     width = len(outputs or data.classes)
     blocks = make_blocks(model, width, pretrained, cuts, card.size, card.channels).float().cpu()
     example = torch.zeros(2, *card.shape)
+    try:
+        with evaluating(blocks):
+            output = blocks(example.clone())
+    except RuntimeError as error:
+        raise InputError(
+            f"The network fails once its weights and inputs are float32, as they are here: {error}"
+        ) from error
     check_coverage(blocks, example, is_own(model) or data.stated.binding)
-    with evaluating(blocks):
-        output = blocks(example)
     if (shape := tuple(getattr(output, "shape", ()))) != (2, width):
         found = f"For 2 images the network returns the shape {shape}"
         if outputs:
@@ -290,13 +296,18 @@ def asked_model(plain: Data, options: DataOptions) -> Asked:
 def _loaded(data: Data, options: DataOptions, card: Card) -> Data | DataOptions:
     if late := [flag(name) for name in options.part(DataOptions).given if name != "data"]:
         raise InputError(f"The data is loaded already. Give {some(late)} to load_data.")
-    if data.asked and has_trained_model(options):
+    if data.found and has_trained_model(options):
         return data.options.part(DataOptions, skew="found")
     return data if card == data.stated else data.options
 
 # %% ../../nbs/api/runner/inputs.ipynb #5e96acce
 def data_for(
-    options: DataOptions, as_found: bool = False, scoring: bool = False, boxes: bool = False, auditing: bool = False
+    options: DataOptions,
+    as_found: bool = False,
+    scoring: bool = False,
+    boxes: bool = False,
+    auditing: bool = False,
+    sparing: bool = False,
 ) -> Data:
     "The data of any command's options. One that takes a network takes classifiers only, unless it asks for `boxes`."
     boxes, card = boxes or not isinstance(options, NetworkOptions), _card_for(options, scoring)
@@ -312,10 +323,11 @@ def data_for(
         check_weights(model_of(options), options.cuts, *inputs, new_head=not options.trained)
     if is_found(own.skew):
         plain = read_data(own.part(DataOptions, skew="none"), boxes=boxes, card=card)
-        return read_found(plain, asked_model(plain, options), scoring)
+        return read_found(plain, asked_model(plain, options), scoring, sparing)
+    own = with_value_cue(own)
     named = isinstance(own.data, str) and data_name(own.data) in DATA_NAMES
     own = own.part(DataOptions, skew="none") if as_found and not named and not own.skew else own
-    return read_data(own, scoring, boxes, auditing, card)
+    return read_data(own, scoring, boxes, auditing, card, sparing)
 
 # %% ../../nbs/api/runner/inputs.ipynb #ab979fdb
 def store_for(options: StoreOptions) -> Store:

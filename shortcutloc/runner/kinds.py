@@ -20,9 +20,8 @@ from ..common.checks import Registry
 from ..common.files import atomic
 from ..common.hashing import digest
 from ..common.network_id import NetworkId, Shared
-from ..cues.cue import Asked
-from ..cues.relied import objects_identity
 from ..cues.sample import training_groups
+from ..cues.search import Asked
 from ..data.pairs import Data
 from ..methods.jobs import Job
 from ..models.outputs import all_outputs
@@ -136,9 +135,6 @@ class Kind:
         "Fill the folder of a started run, and return its record with the results."
         raise NotImplementedError
 
-    def complete(self, run: Run) -> None:
-        "Add to a run that had finished before whatever it lacks and needs no training."
-
 
 KINDS = Registry[type[Kind]]("command")
 
@@ -191,7 +187,7 @@ def make_job(setup: Setup, seed: int) -> Job:
     network, classes = partial(setup.blocks, seed), len(data.classes)
     job = Job(data.train.skewed, classes, network, setup.recipe, seed, setup.device, setup.precision)
     job = replace(job, held_out=held_out, free=data.train.free, clusters=training_groups(data))
-    job = replace(job, asked=partial(_model_to_ask, setup), objects=partial(objects_identity, data))
+    job = replace(job, asked=partial(_model_to_ask, setup))
     return replace(job, loss_on=setup.task.objective)
 
 # %% ../../nbs/api/runner/kinds.ipynb #3267b998

@@ -64,7 +64,7 @@ def _page_from(stored: Mapping[str, Any], figures: Mapping[str, Figure]) -> Page
     return Page(**{**stored, "sections": sections, "advice": advice})
 
 # %% ../../nbs/api/runner/reported.ipynb #7096befd
-REPORTED_FORMAT = 1
+REPORTED_FORMAT = 2
 _BY_IMAGE = ("predictions.csv", "inferred.csv", "copies.csv")
 
 
@@ -77,9 +77,12 @@ def _contents(page: Page, files: Mapping[str, Any]) -> dict[str, Any]:
     stored |= {"figures": {name: described(each) for each, name in names.items()}}
     stored |= {"tables": {name: _as_json(each) for name, each in shared.items()}}
     contents = {name: png(each) for each, name in names.items()}
+    cues = {name: each for name, each in files.items() if isinstance(each, bytes)}
+    stored["cues"] = list(cues)
     return (
         contents
         | shared
+        | cues
         | {
             "report.html": page.document(lambda figure: contents[names[figure]]),
             "result.json": json.dumps(stored),
@@ -95,12 +98,13 @@ def _read(folder: Path) -> tuple[Page, dict[str, Any]]:
         figures = {}
         for name, description in stored["figures"].items():
             figures[name] = from_png((path := folder / Path(name).name).read_bytes(), description)
+        cues = {name: (path := folder / "cues" / Path(name).name).read_bytes() for name in stored.get("cues", [])}
         by_image = json.loads(path.read_bytes()) if (path := folder / "images" / "tables.json").exists() else {}
     except (OSError, ValueError):
         raise Damaged(path) from None
     check_format(stored["format"], REPORTED_FORMAT, folder / "result.json")
     tables = {name: _from_json(each) for name, each in (stored["tables"] | by_image).items()}
-    return _page_from(stored["page"], figures), tables | figures
+    return _page_from(stored["page"], figures), tables | figures | cues
 
 # %% ../../nbs/api/runner/reported.ipynb #0fbb38fb
 @dataclass(frozen=True, repr=False)
@@ -144,6 +148,8 @@ class Reported(Result):
                 for name, content in contents.items():
                     write_file(run.folder / name, content)
                 record = run.record if run.finished else Record(title=page.title, settings=settings, **about)
+                if options.track:  # it has just been computed again, whatever was asked the first time
+                    record = replace(record, mirror=store.target)
                 run.write(as_asked(record, options, store))
                 (tracker := Tracker(store, options.track)).mirror(run)
         except OSError as error:

@@ -22,13 +22,13 @@ from ..common.cards import card_fields
 from ..common.files import writable_folder
 from ..common.hashing import versions
 from ..common.messages import Caller, caller, progress, say, warn, without_password
-from ..data.inferred import CAUTION
+from ..cues.kinds.groups import CAUTION
 from ..options.declaring import Options, declarations
 from ..options.training import MirrorOptions, seed_list
 from ..pages.advice import Advice, call_text, shell_command, spelled_out
 from .kinds import Kind, check_run
 from .setup import Setup, title_of
-from ..store.folders import Call, Damaged, Done, Record, Run, Store, claimed, save_call
+from ..store.folders import UNTRACKED, Call, Damaged, Done, Record, Run, Store, claimed, save_call
 from ..store.mirror.sharing import held_back_line
 from ..store.networks import GRAPH_FILE, save_graph
 from ..training.hardware import memory_advice
@@ -59,7 +59,7 @@ def about_call(name: str, options: MirrorOptions, store: Store) -> dict[str, Any
     texts = {key: _as_text(value) for key, value in origin.items()}
     command = call_text(name, origin) or f"sl.{name}({', '.join(map('='.join, texts.items()))})"
     about = {"kind": name, "command": command, "options": texts}
-    mirror = store.target if options.track else "local"
+    mirror = store.target if options.track else UNTRACKED
     return about | {"versions": versions(), "mirror": mirror, "started": time.time()}
 
 # %% ../../nbs/api/runner/running.ipynb #8a49613e
@@ -114,7 +114,6 @@ def run_seed(kind: Kind, seed: int, wait: bool = True) -> Done:
     with claimed(run, wait):
         if _has_result(run):
             say(f"Seed {seed}{kind.label and f' of {kind.label}'} has finished before, as run {run.key}.")
-            kind.complete(run)
             if setup.options.run_name or setup.options.experiment or setup.options.upload_images:
                 run.write(as_asked(run.record, kind.options, setup.store))
         else:

@@ -15,6 +15,7 @@ import pandas as pd
 from torch import nn
 
 from ..common.messages import some
+from ..cues.edits import Edits
 from ..data.pairs import Data, Images
 from ..stats.contributions import percent
 from ..stats.estimates import bootstrap_counts
@@ -149,9 +150,25 @@ def _compared(data: Data) -> tuple[list[str], np.ndarray]:
 
 
 def answers_compared(data: Data, outputs: Mapping[str, np.ndarray]) -> np.ndarray:
-    "A network's answers for the images on which reliance is measured, from its `outputs` by test set."
+    "A network's answers on the images that show its reliance, from its `outputs` by test set. Pairs give two rows."
     names, free = _compared(data)
-    return np.concatenate([outputs[name][free].argmax(1) for name in names])
+    answers = [outputs[name][free].argmax(1) for name in names]
+    return np.stack(answers) if data.paired else answers[0]
+
+# %% ../../nbs/api/runner/scoring.ipynb #0a2d6308
+def _edits_of(data: Data) -> Edits:
+    "The edits of the test images that have no copy in training. They are made once for the data."
+    if "_edits" not in vars(data):
+        names, free = _compared(data)
+        sides = [data.test_sets[name][free] for name in names]
+        if data.source_rows is None:
+            clusters, *sources = clusters_of(data, sides)
+        else:
+            lenders = [replace(side, rows=data.source_rows[side.rows, side.attributes]) for side in sides]
+            clusters, *sources = clusters_of(data, [sides[0], *lenders])
+        others = [each for each in sources if not np.array_equal(each, clusters)]
+        vars(data)["_edits"] = Edits(sides[0], sides[1], clusters, others)
+    return vars(data)["_edits"]
 
 # %% ../../nbs/api/runner/scoring.ipynb #8e1bdc06
 def reliance_of(data: Data, outputs: Mapping[str, np.ndarray]) -> Reliance | None:
@@ -159,12 +176,12 @@ def reliance_of(data: Data, outputs: Mapping[str, np.ndarray]) -> Reliance | Non
     names, free = _compared(data)
     if not free.any():
         return None
-    sets = [data.test_sets[name][free] for name in names]
-    labels, clusters = np.concatenate([images.labels for images in sets]), np.concatenate(clusters_of(data, sets))
     if data.paired:
-        return pair_reliance(answers_compared(data, outputs), labels, clusters, names[1])
-    values = np.array([*data.attributes, "none"])[sets[0].attributes]
-    return attribute_reliance(answers_compared(data, outputs), labels, values, clusters, data.classes)
+        return pair_reliance(_edits_of(data).design, answers_compared(data, outputs), names[1])
+    images = data.test.clean[free]
+    values = np.array([*data.attributes, "none"])[images.attributes]
+    (clusters,) = clusters_of(data, [images])
+    return attribute_reliance(answers_compared(data, outputs), images.labels, values, clusters, data.classes)
 
 # %% ../../nbs/api/runner/scoring.ipynb #0700b1e2
 def cue_name(data: Data) -> str:
@@ -172,6 +189,8 @@ def cue_name(data: Data) -> str:
     skew, column = data.settings.skew, data.settings.attribute
     if skew.by_attribute:
         return "the inferred attribute" if data.inferred else f"the attribute {column}" if column else "the attribute"
+    if data.cue:
+        return data.cue.name
     return "the cue of the skewed images" if skew.given else f"the {skew} cue"
 
 # %% ../../nbs/api/runner/scoring.ipynb #7f0eb7c5

@@ -11,6 +11,7 @@ from dataclasses import asdict, fields, replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,9 +22,9 @@ from ..common.network_id import Shared
 from ..common.settings import Settings
 from ..common.user_code import code_fingerprint, is_code, load_code
 from ..data.pairs import Data
-from ..models.architectures import fingerprint, model_label
+from ..models.architectures import fingerprint, is_own, model_label
 from ..models.cutting import layer_names
-from ..models.outputs import what_it_gives
+from ..models.outputs import check_training_mode, what_it_gives
 from ..options.data import DataOptions
 from ..options.declaring import declarations
 from ..options.training import SettingOptions
@@ -64,12 +65,15 @@ def is_large(blocks: nn.Sequential) -> bool:
     return sum(weight.numel() for weight in blocks.parameters()) > 1e6
 
 # %% ../../nbs/api/runner/setup.ipynb #b1193964
+_REPAIR_DRAWS = 6400  # images that the repair of a large network sees at least, in 3 to 10 epochs
+
+
 def _recipe(options: SettingOptions, name: str, data: Data, blocks: nn.Sequential) -> Recipe:
     batch_norm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in blocks.modules())
     values, images = {each.name: getattr(options, each.name) for each in fields(Recipe)}, len(data.train)
     if options.trained and is_large(blocks):
         lr = choose_recipe(None, "", True, images, batch_norm, optimizer=options.optimizer).lr / 2
-        usual = {"epochs": min(10, max(4, round(200 * 32 / images))), "batch_size": 32, "lr": lr}
+        usual = {"epochs": int(np.clip(round(_REPAIR_DRAWS / images), 3, 10)), "batch_size": 32, "lr": lr}
         values |= {key: value for key, value in usual.items() if values[key] is None}
         return choose_recipe(None, "", True, images, batch_norm, **values)
     fine_tune = not options.trained and bool(options.pretrained or options.weights)
@@ -95,7 +99,9 @@ def _speed_advice(setup: Setup, blocks: nn.Sequential) -> list[str]:
 class Setup:
     "One setting, ready to train for any seed."
 
-    def __init__(self, options: SettingOptions, as_found: bool = False, boxes: bool = False) -> None:
+    def __init__(
+        self, options: SettingOptions, as_found: bool = False, boxes: bool = False, sparing: bool = False
+    ) -> None:
         self.options, self.name = options.part(SettingOptions), model_label(model_of(options).maker)
         self.device = pick_device(options.device)
         self.precision = pick_precision(options.precision, self.device)
@@ -104,7 +110,7 @@ class Setup:
         self.given = model_of(options)
         self.model = load_code(self.given.maker) if is_code(self.given.maker) else self.given.maker
         self.code = code_fingerprint(self.model)
-        self.data = data_for(options, as_found, boxes=boxes)
+        self.data = data_for(options, as_found, boxes=boxes, sparing=sparing)
         self.task = task_for(self.data)
         self.shape = self.data.view.card.shape
         self.notes: list[str] = []
@@ -132,6 +138,8 @@ class Setup:
             given = replace(self.given, maker=self.model)
             pretrained = options.pretrained and not options.weights
             blocks, self.notes = given_network(self.data, given, options.cuts, pretrained, new_head=not self._trained)
+        if is_own(self.model):
+            check_training_mode(blocks, torch.zeros(2, *self.shape))
         if options.weights:
             finite(predict(blocks, self.data.test.clean[:2]))
         if options.weights and not self._trained:

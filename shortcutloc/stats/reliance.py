@@ -6,8 +6,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,8 @@ from shortcutloc.stats.estimates import (
 )
 
 # %% auto #0
-__all__ = ['Comparison', 'Reliance', 'measured', 'reliance_verdict', 'pair_reliance', 'attribute_reliance']
+__all__ = ['Comparison', 'Reliance', 'measured', 'about_turned', 'reliance_verdict', 'PairDesign', 'ClassReliance',
+           'pair_reliance', 'attribute_reliance']
 
 # %% ../../nbs/api/stats/reliance.ipynb #f5d9c466
 @dataclass(frozen=True)
@@ -50,16 +52,20 @@ class Comparison:
         differences = means[1::2].mean(0) - means[::2].mean(0)
         return [Estimate(each, np.maximum(margin, least), limit=1) for each, margin in zip(differences, margins)]
 
-# %% ../../nbs/api/stats/reliance.ipynb #efda2b86
+# %% ../../nbs/api/stats/reliance.ipynb #d0355712
 @dataclass(frozen=True)
 class Reliance:
     "How far one network's answers depend on a cue."
 
     estimate: Estimate
-    comparison: Comparison
-    answer: np.ndarray | int  # which answer counts as a hit: for each image, or for all
     wording: str  # of the comparison, with `{amount}` to fill in
+    images: int  # that it rests on
+    hits: Callable[[np.ndarray], np.ndarray]  # from a network's answers to what is averaged
+    mean_of: Callable[[np.ndarray], Estimate]  # and from that to an estimate
+    by_class: Sequence[ClassReliance] = ()  # only with pairs, which isolate the cue
+    left_alone: int = 0  # pairs whose two images are the same, and which do not count
     tried: int = 1  # how many comparisons it was chosen from
+    widest: float = 0  # how far the interval of any of those reaches
 
     def bounds(self) -> tuple[float, float]:
         "The 95% interval, widened by Bonferroni's rule."
@@ -67,14 +73,24 @@ class Reliance:
 
     @property
     def outcome(self) -> Outcome:
+        "Shown, shown to be small, or neither. One class on which it is shown to be more than small is enough."
+        if self._class_over(SMALL_RELIANCE):
+            return Outcome.SHOWN
         return outcome(self.estimate, SMALL_RELIANCE, 1 - 0.05 / self.tried, either_way=True)
+
+    def _class_over(self, limit: float) -> bool:
+        return any(each.estimate.bounds(1 - 0.05 / len(self.by_class))[0] > limit for each in self.by_class)
+
+    def is_under(self, limit: float) -> bool:
+        "Whether it is shown to be under `limit` either way, and is not shown to be over it in any class."
+        low, high = self.bounds()
+        return bool(-limit < low and high < limit and self.widest < limit) and not self._class_over(limit)
 
     def fall(self, before: np.ndarray, after: np.ndarray) -> Estimate:
         "How much lower it is with the answers `after` than with those `before`."
-        hits = (before == self.answer).astype(float) - (after == self.answer)
-        return self.comparison.differences(np.copysign(1, self.estimate.mean) * hits[:, None])[0]
+        return self.mean_of(np.copysign(1, self.estimate.mean) * (self.hits(before) - self.hits(after)))
 
-# %% ../../nbs/api/stats/reliance.ipynb #ed26d50e
+# %% ../../nbs/api/stats/reliance.ipynb #09195d3e
 def measured(reliance: Reliance) -> str:
     "The comparison, with its size and interval."
     sign = -1 if reliance.estimate.mean < 0 else 1
@@ -84,7 +100,7 @@ def measured(reliance: Reliance) -> str:
     allowing = f", allowing for {reliance.tried} comparisons" if reliance.tried > 1 else ""
     return f"{reliance.wording.replace('{amount}', amount, 1)} ({bounds}{allowing})"
 
-# %% ../../nbs/api/stats/reliance.ipynb #b959ad6e
+# %% ../../nbs/api/stats/reliance.ipynb #f6a09feb
 def _undecided(cue: str, found: Estimate, clusters: str) -> str:
     start = f"There is not enough data to tell whether the model relies on {cue}"
     if np.isnan(found.test_margins).any():
@@ -92,28 +108,106 @@ def _undecided(cue: str, found: Estimate, clusters: str) -> str:
     more = needed(found, max(abs(found.mean), SMALL_RELIANCE - abs(found.mean)))
     return f"{start} (about {max(more[1], 2)} times as many {clusters} may do)" if more else start
 
-# %% ../../nbs/api/stats/reliance.ipynb #54e37c6c
-def reliance_verdict(reliance: Reliance, cue: str, clusters: str = "images") -> str:
-    "Two sentences. `clusters` is a plural noun for what is independent."
+# %% ../../nbs/api/stats/reliance.ipynb #ac5e7540
+def about_turned(reliance: Reliance, classes: Sequence[str]) -> str:
+    "A sentence such as *That turns 9 of 39 right answers on cancer to benign*. Empty if no answer was turned."
+    turned = [each for each in reliance.by_class if each.turned]
+    if not turned:
+        return ""
+    worst = max(turned, key=lambda each: (each.estimate.mean, each.turned))
+    wrong = "wrong" if worst.turned_to is None else f"to {classes[worst.turned_to]}"
+    counts = f"{worst.turned:,} of {worst.right:,} right answers on class {classes[worst.label]} {wrong}"
+    return f"That turns {counts}, and puts {worst.turned_back or 'none'} of its wrong ones right."
+
+# %% ../../nbs/api/stats/reliance.ipynb #4d9f885d
+def reliance_verdict(reliance: Reliance, cue: str, classes: Sequence[str], clusters: str = "images") -> str:
+    "The verdict and its evidence, in sentences. `clusters` is a plural noun for what is independent."
     if reliance.outcome is Outcome.SMALL:
         verdict = f"Any reliance on {cue} is small, under {100 * SMALL_RELIANCE:.0f} points"
     elif reliance.outcome is Outcome.UNSURE:
         verdict = _undecided(cue, reliance.estimate, clusters)
-    elif isinstance(reliance.answer, int):
+    elif not reliance.by_class:
         verdict = f"The model relies on {cue}, or on something that comes with it"
+    elif reliance.bounds()[1] < 0:
+        verdict = f"The model relies on {cue}, the wrong way round"
     else:
-        verdict = f"The model relies on {cue}" + (", the wrong way round" if reliance.estimate.mean < 0 else "")
-    return f"{verdict}. {measured(reliance)}."
+        verdict = f"The model relies on {cue}"
+    sentences = [f"{verdict}.", f"{measured(reliance)}.", about_turned(reliance, classes)]
+    if reliance.left_alone:
+        sentences.append(f"That is on the {reliance.images:,} images that the edit changes.")
+    return " ".join(filter(None, sentences))
 
-# %% ../../nbs/api/stats/reliance.ipynb #e5ea484a
-def pair_reliance(said: np.ndarray, labels: np.ndarray, clusters: np.ndarray, other: str) -> Reliance:
-    "From the fully skewed test set, and after it the `other` one, which is as long."
-    skewed = np.arange(len(said)) < len(said) // 2
-    comparison = Comparison(np.ones(len(said), bool), skewed, 0 * labels, clusters)
+# %% ../../nbs/api/stats/reliance.ipynb #ccc66797
+@dataclass(frozen=True)
+class PairDesign:
+    "All that is known of some pairs before any network sees them. Each array has an entry for each pair."
+
+    labels: np.ndarray
+    changed: np.ndarray  # whether its two images differ
+    clusters: np.ndarray  # what is independent: the user's group, or else the image
+    sources: Sequence[np.ndarray] = ()  # the clusters of its source images, which other pairs may have too
+
+    def mean_of(self, values: np.ndarray, label: int | None = None) -> Estimate:
+        "The mean of a value over the changed pairs of one class, or else of all, with the classes counted equally."
+        rows = self.changed if label is None else self.changed & (self.labels == label)
+        values, labels = values[rows], self.labels[rows]
+        sizes = np.bincount(labels)[labels]
+        weights = np.minimum(sizes, MIN_CLUSTERS) / sizes  # a class of a handful must not count as much as a large one
+        weights /= weights.sum()
+        mean = weights @ values
+        class_means = np.bincount(labels, values)[labels] / sizes
+        influence = weights * (values - np.where(sizes >= MIN_CLUSTERS, class_means, mean))
+        variance = (np.bincount(self.clusters[rows], influence) ** 2).sum()
+        for sources in self.sources:
+            variance += max(0, (np.bincount(sources[rows], influence) ** 2).sum() - (influence**2).sum())
+        independent = 1 / (np.bincount(self.clusters[rows], weights) ** 2).sum()
+        margin = 1.96 * math.sqrt(variance * independent / max(independent - 1, 1))
+        return Estimate(mean, np.maximum(margin, least_margin(round(independent))), limit=1)
+
+# %% ../../nbs/api/stats/reliance.ipynb #6bb2fdac
+class ClassReliance(NamedTuple):
+    "What the edit does to the answers for one class."
+
+    label: int
+    images: int  # that it changes
+    right: int  # of those, with the control edit
+    turned: int  # right with the control edit, and wrong with the other
+    turned_to: int | None  # the class that all of those get, if it is one
+    turned_back: int  # wrong with the control edit, and right with the other
+    estimate: Estimate
+
+# %% ../../nbs/api/stats/reliance.ipynb #21f2e603
+def pair_reliance(design: PairDesign, answers: np.ndarray, other: str = "counter") -> Reliance | None:
+    """The accuracy with the control edit, less that with the `other` one. None if no pair differs.
+
+    `answers` (2, pair) are a network's classes for the control images and for the others."""
+
+    def losses(said: np.ndarray) -> np.ndarray:
+        return (said[0] == design.labels).astype(float) - (said[1] == design.labels)
+
+    if not design.changed.any():
+        return None
+    lost = losses(answers)
+    by_class = []
+    for label in np.unique(design.labels[design.changed]).tolist():
+        own = design.changed & (design.labels == label)
+        wrong = set(answers[1][own & (lost > 0)].tolist())
+        by_class.append(
+            ClassReliance(
+                label,
+                images=int(own.sum()),
+                right=int((answers[0][own] == label).sum()),
+                turned=int((lost[own] > 0).sum()),
+                turned_to=wrong.pop() if len(wrong) == 1 else None,
+                turned_back=int((lost[own] < 0).sum()),
+                estimate=design.mean_of(lost, label),
+            )
+        )
     wording = f"Its accuracy is {{amount}} on the fully skewed test set than on the {other} one"
-    return Reliance(comparison.differences((said == labels)[:, None])[0], comparison, labels, wording)
+    count = int(design.changed.sum())
+    return Reliance(design.mean_of(lost), wording, count, losses, design.mean_of, by_class, len(lost) - count)
 
-# %% ../../nbs/api/stats/reliance.ipynb #5da8ecc2
+# %% ../../nbs/api/stats/reliance.ipynb #da6e1270
 def _by_value(labels: np.ndarray, values: np.ndarray, clusters: np.ndarray) -> dict[str, Comparison]:
     sides = {value: values == value for value in sorted(set(values))}
     rows = {value: np.isin(labels, np.intersect1d(labels[side], labels[~side])) for value, side in sides.items()}
@@ -121,20 +215,34 @@ def _by_value(labels: np.ndarray, values: np.ndarray, clusters: np.ndarray) -> d
         value: Comparison(rows[value], side, labels, clusters) for value, side in sides.items() if rows[value].any()
     }
 
-# %% ../../nbs/api/stats/reliance.ipynb #e186ac1b
+# %% ../../nbs/api/stats/reliance.ipynb #b1ce94e5
 def attribute_reliance(
     said: np.ndarray, labels: np.ndarray, values: np.ndarray, clusters: np.ndarray, classes: Sequence[str]
 ) -> Reliance | None:
     "From each image's answer, label, value of the attribute and cluster. None if no class has two values."
     comparisons = _by_value(labels, values, clusters)
     tried = math.prod(count if count > 2 else 1 for count in (len(classes), len(comparisons)))
-    wording = "Within a true class, its rate of answering {} is {{amount}} for {} than for the rest"
     found = [
-        Reliance(estimate, comparison, answer, wording.format(classes[answer], value), tried)
+        (estimate, answer, value)
         for value, comparison in comparisons.items()
         for answer, estimate in enumerate(comparison.differences(said[:, None] == np.arange(len(classes))))
     ]
-    order = [Outcome.SMALL, Outcome.UNSURE, Outcome.SHOWN]
-    return max(
-        found, key=lambda each: (order.index(each.outcome), round(each.estimate.mean, 9), each.answer), default=None
+    if not found:
+        return None
+
+    def strength(candidate: tuple[Estimate, int, str]) -> tuple[int, float, int]:
+        estimate, answer, _ = candidate
+        shows = outcome(estimate, SMALL_RELIANCE, 1 - 0.05 / tried, either_way=True)
+        return [Outcome.SMALL, Outcome.UNSURE, Outcome.SHOWN].index(shows), round(estimate.mean, 9), answer
+
+    estimate, answer, value = max(found, key=strength)
+    comparison = comparisons[value]
+    return Reliance(
+        estimate,
+        f"Within a true class, its rate of answering {classes[answer]} is {{amount}} for {value} than for the rest",
+        images=int(comparison.rows.sum()),
+        hits=lambda answers: (answers == answer).astype(float),
+        mean_of=lambda hits: comparison.differences(hits[:, None])[0],
+        tried=tried,
+        widest=float(np.abs([each.bounds(1 - 0.05 / tried) for each, _, _ in found]).max()),
     )

@@ -34,11 +34,12 @@ from ..common.settings import Settings
 from .migrations import upgraded_record
 
 # %% auto #0
-__all__ = ['RUN_FORMAT', 'CALL_FORMAT', 'Record', 'write_record', 'read_record', 'Damaged', 'Busy', 'Run', 'read_stored_table',
-           'claimed', 'Done', 'uri_path', 'Store', 'Call', 'save_call', 'calls_of']
+__all__ = ['RUN_FORMAT', 'UNTRACKED', 'CALL_FORMAT', 'Record', 'write_record', 'read_record', 'Damaged', 'Busy', 'Run',
+           'read_stored_table', 'claimed', 'Done', 'uri_path', 'Store', 'Call', 'save_call', 'calls_of']
 
 # %% ../../nbs/api/store/folders.ipynb #bd00a59e
 RUN_FORMAT = 3
+UNTRACKED = "none"  # the `mirror` of a run with no tracking. A local store catches up on it, and no server does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,7 @@ class Record:
     drift: float | None = None  # if the anchors did not repeat in every pass: the largest change in their error
     method_notes: list[str] = field(default_factory=list)
     idle: str = ""  # why the method was a no-op
+    details: dict[str, Any] = field(default_factory=dict)  # what only its kind of run records, by name
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "settings", Settings(self.settings))

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/store/migrations.ipynb #c30db52a
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,10 +16,19 @@ from ..common.cards import VERSION_1, VERSION_2
 from ..common.hashing import digest
 from ..common.messages import flag
 from ..common.network_id import NetworkId
+from ..common.settings import Settings
 
 # %% auto #0
-__all__ = ['NAME', 'FORMAT', 'MIRROR_FORMAT', 'upgraded_record', 'upgraded_cuts', 'validated_key', 'shared_test_set',
+__all__ = ['NAME', 'FORMAT', 'MIRROR_FORMAT', 'upgraded_record', 'upgraded_repair', 'validated_key', 'shared_test_set',
            'is_outdated', 'upgraded_mlflow_run']
+
+# %% ../../nbs/api/store/migrations.ipynb #499362c6
+def _repair_details(stored: Mapping[str, Any]) -> dict[str, Any]:
+    "Version 2 kept a repair's sentences by position, and the name of its score as a number."
+    held_out, *rest = stored["method_notes"]
+    scores = {None: "balanced error", 0: "worst group's error", 1: "worst group's expected error"}
+    score = scores[stored["metrics"].get("seen")]
+    return {"held_out": held_out, "score": score, "found": "".join(rest[:1]), "warnings": rest[1:]}
 
 # %% ../../nbs/api/store/migrations.ipynb #bd8b61e4
 _CENTRE_CROPS = {"waterbirds": 224 / 256, "celeba": 1.0}
@@ -47,14 +57,36 @@ def upgraded_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     )
     if record["card"].get("size"):
         record["card"] = VERSION_2 | record["card"]
+    if record.get("kind") == "repair" and record.get("method_notes"):
+        record["details"] = _repair_details(record)
     if record.get("options", {}).get("track") in ("false", "0"):  # version 2 meant such a run for the server too
-        record["mirror"] = "local"
+        record["mirror"] = "none"
     return record
 
-# %% ../../nbs/api/store/migrations.ipynb #2daf6601
-def upgraded_cuts(cuts: pd.DataFrame, paired: bool) -> pd.DataFrame:
-    "A repair's table of candidates, with each one's `remedy`."
-    return cuts if "remedy" in cuts else cuts.assign(remedy="clean" if paired else "groups")
+# %% ../../nbs/api/store/migrations.ipynb #0d1e3953
+def upgraded_repair(tables: Mapping[str, pd.DataFrame], settings: Settings) -> dict[str, pd.DataFrame]:
+    "A repair's `cuts`, `scores`, `groups` and `effects`, with today's columns."
+    tables = dict(tables)
+    if "procedure" in settings:
+        return tables
+    effects = tables["effects"]
+    edited = not (settings.skew.by_attribute or settings.skew.given)
+    swapped = all(
+        part.partition("(")[0] in ("region", "border", "palette", "grain", "background")
+        for part in settings["skew"].split("+")
+    )
+    renamed = {"worst group accuracy": "edited worst group accuracy"} if edited else {}
+    if edited and not swapped and not settings.skew.sampled:
+        renamed["untouched error"] = "edited error"
+    seen = "measure" in effects and bool((effects["measure"] == "seen").any())
+    cuts = {"remedy": "clean" if settings.skew.paired else "groups", "reliance": math.nan, "seen": seen}
+    tables["cuts"] = tables["cuts"].assign(
+        **{name: value for name, value in cuts.items() if name not in tables["cuts"]}
+    )
+    tables["scores"] = tables["scores"].assign(seen=seen)
+    tables["groups"] = tables["groups"].assign(edited=edited, seen=seen)
+    tables["effects"] = effects.replace({"measure": renamed})
+    return tables
 
 # %% ../../nbs/api/store/migrations.ipynb #78c2410a
 def validated_key(key: str, scores: Mapping[str, float]) -> str:

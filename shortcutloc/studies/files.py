@@ -20,9 +20,7 @@ from ..commands.stored.command import all_kinds
 from ..common.checks import check_format, choose, number
 from ..common.hashing import digest
 from ..common.messages import Caller, InputError, called_from, flag, some
-from ..cues.found_skew import is_found
 from ..data.catalogue import data_name
-from ..data.skews import parse_skews
 from ..models.architectures import model_label, model_name
 from ..options.data import DATA_NAMES, DataOptions
 from ..options.declaring import Option, declarations
@@ -34,6 +32,8 @@ from shortcutloc.options.training import (
     is_model_folder,
     seed_list,
 )
+from ..pairs.choices import parse_skews
+from ..pairs.found import is_found
 from ..runner.kinds import Kind
 
 # %% auto #0
@@ -134,7 +134,7 @@ def _resolved(key: str, value: Any, declared: Option, folder: Path) -> Any:
     if declared.path == "code" and value not in MODEL_NAMES and is_model_folder(folder / value):
         return str(folder / value)
     if declared.path == "code":
-        return re.sub(r"[^+(]+\.py(?=:\w)", lambda file: _placed(file[0].strip(), key, folder), value)
+        return re.sub(r"[^+(]+\.(py(?=:\w)|safetensors)", lambda file: _placed(file[0].strip(), key, folder), value)
     return _placed(value, key, folder, declared.path == "input")
 
 # %% ../../nbs/api/studies/files.ipynb #26a4572e

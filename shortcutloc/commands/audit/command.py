@@ -20,21 +20,21 @@ from .result import Audit, audit_result
 from ...common.extras import Unavailable
 from ...common.messages import InputError, flag, some
 from ...cues.causes import by_cause
-from ...cues.columns import column_cues, copy_cues, identifies, restates, source_cues, with_pull
-from ...cues.concepts import ConceptCue, concept_cues
-from ...cues.cue import Asked, Cue, CueKind, SwapCue
-from ...cues.found_skew import keep_found
-from ...cues.groups import GroupsCue, Tested, groups_cue
-from ...cues.probes import image_cues
-from ...cues.relied import keep_relied, subject
-from ...cues.sample import Sample
-from ...cues.swaps import Search, find_cues
+from ...cues.concepts import ConceptFinding, concept_findings
+from ...cues.encoder import Encoded, why_no_encoder
+from ...cues.finding import Finding, SwapFinding
+from ...cues.first_finding import first_of, keep_first
+from ...cues.kinds.column import Column, FileProperty, column_findings, identifies, restates, with_pull
+from ...cues.kinds.groups import GroupsFinding, Tested, groups_finding, infer_groups, inferred_table
+from ...cues.leaks import copy_findings, source_findings
+from ...cues.measuring import swap_findings
+from ...cues.probes import with_probe
+from ...cues.sample import Sample, training_sample
+from ...cues.search import Asked, Search, start_search
 from ...cues.words import with_words, word_list
 from ...data.cache import cache_folder
 from ...data.columns import Columns, listed
 from ...data.copies import LOOKED_FOR
-from ...data.encoder import Encoded, why_no_encoder
-from ...data.inferred import infer, inferred_table
 from ...data.pairs import Data
 from ...data.selection import file_properties
 from ...data.splitting import in_turns
@@ -76,7 +76,7 @@ class _Beside:
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #fab72d8e
 def _attribute_name(data: Data) -> str:
-    return data.options.attribute or "attribute"
+    return str(data.settings.attribute or "attribute")
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #6ec10b14
 def _columns(data: Data, rows: np.ndarray) -> pd.DataFrame:
@@ -88,7 +88,7 @@ def _columns(data: Data, rows: np.ndarray) -> pd.DataFrame:
         roles = [
             *labels,
             sheet.file,
-            given.attribute,
+            data.settings.attribute,
             given.group,
             Columns.of(given).split or "split",
             given.shortcut_free,
@@ -165,18 +165,23 @@ def _held_out(data: Data, search: Search, network: nn.Module) -> Tested:
     return Tested(images, split, finite(predict(network, asked)), clusters)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #ee5bd4c8
-def _encoder_cues(data: Data, search: Search, tested: Tested) -> tuple[list[ConceptCue], GroupsCue, pd.DataFrame]:
-    sample, encoded = search.sample, Encoded(search.sample.images.source, data.options.encoder)
+def _encoder_findings(
+    data: Data, search: Search, tested: Tested
+) -> tuple[list[ConceptFinding], GroupsFinding, pd.DataFrame]:
+    "The concepts, the groups, and the inferred values of the images that were encoded."
+    sample = search.sample
     images = sample.images[sample.encoded]
-    concepts = concept_cues(search, encoded.tokens(images.rows), images.objects())
+    tokens = Encoded(images.source, images.source.encoder).tokens(images.rows)
+    concepts = concept_findings(search, tokens, images.objects())
+    groups = infer_groups(images.source, images.rows, images.labels, data.classes)
     rows = np.union1d(images.rows, tested.images.rows)
-    inferred = data.listing.table if data.inferred else infer(encoded, rows, images.rows, images.labels, data.classes)
-    return concepts, groups_cue(images, tested, inferred, data.classes), inferred
+    inferred = data.listing.table if data.inferred else groups.values(images.source, rows)
+    return concepts, groups_finding(groups, images, tested, inferred, data.classes), inferred
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #dc54560a
 @dataclass
 class _Seen:
-    cues: list[Cue] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     inferred: pd.DataFrame | None = None
     left_out: str = ""
 
@@ -186,7 +191,7 @@ def _seen(data: Data, search: Search, tested: Tested | None, phrases: Sequence[s
     obstacle = obstacle or ("They are not looked for in data with a skew." if data.paired else None)
     if obstacle or tested is None:
         return _Seen(inferred=data.listing.table if data.inferred else None, left_out=f"{what}. {obstacle}")
-    concepts, groups, inferred = _encoder_cues(data, search, tested)
+    concepts, groups, inferred = _encoder_findings(data, search, tested)
     try:
         if phrases:
             concepts, groups = with_words(concepts, groups, phrases, cache_folder(data.options.cache))
@@ -195,22 +200,23 @@ def _seen(data: Data, search: Search, tested: Tested | None, phrases: Sequence[s
     return _Seen([*concepts, groups], inferred)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #72a8fd2a
-def _beside_cues(data: Data, search: Search, beside: _Beside) -> list[Cue]:
+def _beside_findings(data: Data, search: Search, beside: _Beside) -> list[Finding]:
+    "The findings for the file properties, the columns and the leaks."
     sample, named = search.sample, _attribute_name(data)
-    columns = column_cues(CueKind.FILE, beside.files, sample, named.removeprefix(FILE_PREFIX))
-    columns += column_cues(CueKind.COLUMN, beside.columns, sample, named)
-    columns = [with_pull(cue, sample, search.odds) for cue in columns]
-    return [*columns, *source_cues(columns, sample, data.classes), *copy_cues(data)]
+    columns = column_findings(FileProperty, beside.files, sample, named.removeprefix(FILE_PREFIX))
+    columns += column_findings(Column, beside.columns, sample, named)
+    columns = [with_pull(each, sample, search.odds) for each in columns]
+    return [*columns, *source_findings(columns, sample, data.classes), *copy_findings(data)]
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #511af06f
-def _kept(result: Audit, cues: Sequence[Cue], data: Data, options: AuditOptions) -> Audit:
-    flagged = [cue for cue in cues if cue.flagged and not cue.comes_with]
-    headline = f"flags {some(map(subject, flagged), 1)}" if flagged else "flags nothing"
-    metrics = {"findings": float(len(flagged))} | {
-        f"effect.{cue.kind.value}": float(cue.effect.mean)
-        for cue in cues
-        if isinstance(cue, SwapCue) and not math.isnan(cue.effect.mean)
-    }
+def _kept(result: Audit, findings: Sequence[Finding], data: Data, options: AuditOptions) -> Audit:
+    "The result, stored and logged."
+    flagged = [each.cue.name for each in findings if each.flagged and not each.comes_with]
+    metrics = {"findings": float(len(flagged))}
+    for finding in findings:
+        if isinstance(finding, SwapFinding) and not math.isnan(finding.effect.mean):
+            metrics[f"effect.{finding.cue.kind}"] = float(finding.effect.mean)
+    headline = f"flags {some(flagged, 1)}" if flagged else "flags nothing"
     settings = settings_with_model(data, options) if has_trained_model(options) else data.settings
     return result._kept(options, settings, data_fingerprint=data.fingerprint, headline=headline, metrics=metrics)
 
@@ -218,29 +224,34 @@ def _kept(result: Audit, cues: Sequence[Cue], data: Data, options: AuditOptions)
 @takes(AuditOptions)
 def audit(options: AuditOptions) -> Audit:
     "Find what predicts the class on its own, and what a model relies on."
-    options, phrases = _with_model(options), word_list(options.words)
+    options = _with_model(options)
+    phrases = word_list(options.words)
     pick_device(options.device)
     store_for(options)
     data = data_for(options, as_found=True, auditing=True)
     network, notes = trained_network(data, options) if has_trained_model(options) else (None, [])
+    asked = Asked() if network is None else Asked(network, trained_name(options))
     obstacle = why_no_encoder(data.train.skewed.source, data.train.skewed.rows, data.options.encoder)
-    search = find_cues(data, Asked() if network is None else Asked(network, trained_name(options)))
-    if not data.paired:
-        keep_found(data, search)
+
+    search = start_search(training_sample(data), asked)
     tested = _held_out(data, search, search.trials.network) if search.trials else None
     seen = _seen(data, search, tested, phrases, obstacle if tested else "No network was asked.")
-    masked, beside = bool(tested and (data.options.masks or not obstacle)), _beside(data, search.sample)
-    parts = image_cues(search, masked)
+    swaps = swap_findings(search)
     if not data.paired:
-        keep_relied(data, search, parts)
-    cues = by_cause([*parts, *_beside_cues(data, search, beside), *seen.cues], search.sample)
-    about = {"Network": " ".join([_asked(search), *notes])} | ({} if network is None else about_inputs(data, network))
-    about["Tested"] = _tested(data, search.sample, beside, masked)
-    about |= {"Left out": seen.left_out} if seen.left_out else {}
+        keep_first(data, asked, first_of(swaps, search))
+    swaps = [with_probe(each, search.sample) for each in swaps]
+    beside = _beside(data, search.sample)
+    findings = by_cause([*swaps, *_beside_findings(data, search, beside), *seen.findings], search.sample)
+
+    about = {"Network": " ".join([_asked(search), *notes])}
+    if network is not None:
+        about |= about_inputs(data, network)
+    about["Tested"] = _tested(data, search.sample, beside, search.has_objects)
+    if seen.left_out:
+        about["Left out"] = seen.left_out
     lead = {"Copies": copies} if (copies := _copies_lead(data, network)) else {}
     page = Page(f"Audit of {data.settings.data}", lead, _warnings(search, beside), [], about=about)
     maps = heat_sections(network, tested, data.classes) if network is not None and tested else {}
     files = {} if seen.inferred is None else {"inferred.csv": inferred_table(data.listing, seen.inferred)}
-    result = audit_result(data, search, cues, page, maps, files)._showing(data, options)
-    result = result._with_advice(next_steps(cues, data, options))
-    return _kept(result, cues, data, options)
+    result = audit_result(data, search, findings, page, maps, files)._showing(data, options)
+    return _kept(result._with_advice(next_steps(findings, data, options)), findings, data, options)

@@ -16,14 +16,16 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from ...common.hashing import rng_for
-from ...cues.concepts import SHOWN, ConceptCue
-from ...cues.cue import ColumnCue, CopyCue, Cue, CueKind, SwapCue
-from ...cues.groups import Group, GroupsCue
+from ...cues.concepts import ConceptFinding
+from ...cues.cue import Pictures, SwapCue
+from ...cues.finding import SwapFinding
+from ...cues.kinds.column import ColumnFinding
+from ...cues.kinds.groups import SHOWN, Group, GroupsFinding
+from ...cues.leaks import CopyFinding
 from ...cues.sample import Sample
-from ...cues.swaps import Search
+from ...cues.search import Search
 from ...data.cache import decode
 from ...data.pairs import Data
-from ...data.swaps import Border, swap
 from ...pages.figures import COLOURS
 from ...pages.strips import Strip, plot_strips, readable
 
@@ -31,12 +33,10 @@ from ...pages.strips import Strip, plot_strips, readable
 __all__ = ['plot_classes', 'plot_swaps', 'plot_column', 'plot_copies', 'plot_concepts', 'group_name', 'plot_groups']
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #953ea9cd
-def _outline(figure: Figure, cue: Cue) -> Figure:
-    rects = cue.moves if isinstance(cue, SwapCue) and cue.kind is CueKind.REGION else []
-    if cue.kind is CueKind.BORDER:
-        rects = [Border().inside]
-    for axis, rect in itertools.product(figure.axes, rects):
-        outline = Rectangle((rect.left, 1 - rect.top - rect.height), rect.width, rect.height, transform=axis.transAxes)
+def _outline(figure: Figure, cue: SwapCue) -> Figure:
+    "The figure with the cue's outlines on each of its images."
+    for axis, (left, top, width, height) in itertools.product(figure.axes, cue.outlines):
+        outline = Rectangle((left, 1 - top - height), width, height, transform=axis.transAxes)
         outline.set(color=COLOURS["skewed"], fill=False, linewidth=1.5, clip_on=False)
         axis.add_patch(outline)
     return figure
@@ -46,27 +46,26 @@ def _drawn(among: np.ndarray) -> np.ndarray:
     return rng_for("shown").permutation(np.flatnonzero(among))[:SHOWN]
 
 
-def plot_classes(cue: Cue, sample: Sample, classes: Sequence[str]) -> Figure:
+def plot_classes(finding: SwapFinding, sample: Sample, classes: Sequence[str]) -> Figure:
     "Images of each class, with the region or the border outlined."
     labels = sample.images.labels
-    shown = sorted(np.unique(labels), key=lambda label: label != cue.label)[:4]
-    return _outline(plot_strips([Strip.of(classes[y], sample.images[_drawn(labels == y)]) for y in shown]), cue)
+    shown = sorted(np.unique(labels), key=lambda label: label != finding.label)[:4]
+    return _outline(plot_strips([Strip.of(classes[y], sample.images[_drawn(labels == y)]) for y in shown]), finding.cue)
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #ad291c75
 def plot_swaps(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
     "Images before and after a swap, with their source images and the predictions."
     assert search.trials
     first = replace(search.trials, images=search.trials.images[:SHOWN], sources=search.trials.sources[:SHOWN])
-    own, others = (
-        search.sample.images[each.rows] if search.model.network is None else each
-        for each in (first.images, first.sources)
-    )
-    before, sources = (each.pixels() if cue.kind is CueKind.TEXTURE else readable(each) for each in (own, others))
-    after = swap(cue.moves, before, F.interpolate(sources, before.shape[2:]), own.objects, others.objects)
+    sample = search.sample.images
+    own, others = (sample[np.argmax(each.rows[:, None] == sample.rows, 1)] for each in (first.images, first.sources))
+    before, sources = (readable(each) if cue.at_any_size else each.pixels() for each in (own, others))
+    theirs = Pictures(F.interpolate(sources, before.shape[2:]), others.source, others.rows)
+    after = cue.swap(Pictures(before, own.source, own.rows), theirs)
     rows = [
         ("image", before, own, own.labels),
         ("source image", sources, others, others.labels),
-        (f"image with the source's {cue.kind.words}", after, own, first.scores(cue.moves).argmax(1)),
+        (f"image with the source's {cue.noun}", after, own, first.scores(cue).argmax(1)),
     ]
     strips = [
         Strip(name, pixels, images.source.aspects[images.rows], [f"says {classes[label]}" for label in says])
@@ -75,22 +74,22 @@ def plot_swaps(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
     return _outline(plot_strips(strips), cue)
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #76de97c6
-def plot_column(cue: ColumnCue, sample: Sample, classes: Sequence[str]) -> Figure:
-    "Up to four strips. Values are shown where they may be."
-    own, name, pointing = sample.images.labels == cue.label, classes[cue.label or 0], np.asarray(cue.pointing)
+def plot_column(finding: ColumnFinding, sample: Sample, classes: Sequence[str]) -> Figure:
+    "Up to four strips, with the level under each image."
+    name = classes[finding.label or 0]
+    own, pointing = sample.images.labels == finding.label, np.asarray(finding.pointing)
     strips = []
-    for (who, members), (what, side) in itertools.product(
-        {name: own, f"not {name}": ~own}.items(), {f"as in {name}": pointing, "as in the rest": ~pointing}.items()
-    ):
-        if len(rows := _drawn(members & side)):
-            captions = cue.levels.iloc[rows].tolist()
-            strips.append(Strip.of(f"{who},\n{cue.name} {what}", sample.images[rows], captions))
+    for who, members in {name: own, f"not {name}": ~own}.items():
+        for what, side in {f"as in {name}": pointing, "as in the rest": ~pointing}.items():
+            if len(rows := _drawn(members & side)):
+                captions = finding.levels.iloc[rows].tolist()
+                strips.append(Strip.of(f"{who},\n{finding.cue.title} {what}", sample.images[rows], captions))
     return plot_strips(strips)
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #98ea2e36
-def plot_copies(cue: CopyCue, data: Data) -> Figure:
+def plot_copies(finding: CopyFinding, data: Data) -> Figure:
     "Held-out images and their copies in training, those with another label first."
-    held, trained = pd.DataFrame(cue.copies).drop_duplicates(0).to_numpy()[:SHOWN].T
+    held, trained = pd.DataFrame(finding.copies).drop_duplicates(0).to_numpy()[:SHOWN].T
     source = decode(data.listing.images, np.r_[held, trained], (8, 8), data.options.cache, data.options.white)
     shown = data.copies.set_index(["held_out", "training"]).loc[list(zip(held, trained))]
     sides = {"held out": (held, shown["held_out_label"]), "training": (trained, shown["training_label"])}
@@ -102,12 +101,13 @@ def _suggested(words: Sequence[str]) -> str:
     return f"\n“{', '.join(words)}”" if words else ""
 
 
-def plot_concepts(cues: Sequence[ConceptCue], classes: Sequence[str]) -> Figure:
+def plot_concepts(concepts: Sequence[ConceptFinding], classes: Sequence[str]) -> Figure:
     "A strip for each concept, by class."
     strips = []
-    for cue in sorted(cues, key=lambda cue: (cue.label, cue.name)):
-        strip = Strip.of(f"{cue.name}, with {classes[cue.label or 0]}{_suggested(cue.words)}", cue.images)
-        light = 0.3 + 0.7 * F.interpolate(cue.patches, strip.pixels.shape[2:], mode="bilinear")
+    for concept in sorted(concepts, key=lambda each: (each.label, each.cue.title)):
+        name = f"{concept.cue.title}, with {classes[concept.label or 0]}{_suggested(concept.words)}"
+        strip = Strip.of(name, concept.images)
+        light = 0.3 + 0.7 * F.interpolate(concept.patches, strip.pixels.shape[2:], mode="bilinear")
         strips.append(strip._replace(pixels=strip.pixels * light))
     return plot_strips(strips)
 
@@ -117,7 +117,7 @@ def group_name(group: Group, classes: Sequence[str]) -> str:
     return f"{classes[group.label]}, {'usual' if group.like == group.label else f'like {classes[group.like]}'}"
 
 
-def plot_groups(cue: GroupsCue, classes: Sequence[str]) -> Figure:
+def plot_groups(finding: GroupsFinding, classes: Sequence[str]) -> Figure:
     "The weakest rare groups, each under the usual group of its class."
-    shown = {group[:2]: group for pair in cue.weakest for group in pair[::-1]}.values()
+    shown = {group[:2]: group for pair in finding.weakest for group in pair[::-1]}.values()
     return plot_strips([Strip.of(group_name(g, classes) + _suggested(g.words), g.examples[:SHOWN]) for g in shown])

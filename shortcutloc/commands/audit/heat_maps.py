@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from ...common.messages import InputError
-from ...cues.concepts import SHOWN
-from ...cues.groups import Tested
+from ...cues.kinds.groups import SHOWN, Tested
 from ...data.geometry import resize
 from ...data.pairs import Images
 from ...pages.result import Section

@@ -16,17 +16,16 @@ from .verdict import data_finding
 from ..evaluate.options import EvaluateOptions
 from ..localize.options import LocalizeOptions
 from ..localize.run import Paired
-from ..repair.groups import has_rare_group
+from ..repair.groups import has_rare_group, sampled_groups
 from ..repair.options import RepairOptions
 from ..repair.run import RepairRun
 from ...common.messages import InputError, flag
-from ...cues.columns import MOST_LEVELS
-from ...cues.cue import ColumnCue, Cue, CueKind, SwapCue
-from ...cues.groups import GroupsCue
-from ...cues.relied import subject
+from ...cues.finding import Finding, SwapFinding, relied_on
+from ...cues.kinds.column import MOST_LEVELS, Column, ColumnFinding
+from ...cues.kinds.groups import GroupsFinding
 from ...data.pairs import Data
 from ...models.huggingface import TransformersModel
-from ...options.data import FILE_PREFIX, DataOptions
+from ...options.data import DataOptions
 from ...options.declaring import Options, declarations
 from ...pages.advice import Advice, advise
 from ...runner.inputs import data_for, has_trained_model, model_of
@@ -67,51 +66,56 @@ def _step(text: str, name: str, given: dict[str, Any]) -> Advice:
     return advise(text, name, kind, options, **changes)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #d1f3f8ed
-def _for_a_swap(cue: SwapCue, given: dict[str, Any], own: bool, rare: bool = False) -> Iterator[Advice]:
-    given = given | dict.fromkeys(["attribute", "bins", "alignment", "clean_cue"]) | {"skew": cue.skew}
+def _for_a_swap(finding: SwapFinding, given: dict[str, Any], own: bool, rare: bool = False) -> Iterator[Advice]:
+    "The steps for a cue on which the model relies. `own` says whether that is the user's."
+    given = (
+        given | dict.fromkeys(["attribute", "bins", "alignment", "clean_cue"]) | {"skew": finding.cue.text or "found"}
+    )
     provided = "If the images show a shortcut and no real feature of the class"
     if own:
         yield _step(f"{provided}, retrain your model to ignore it", "repair", given | ({"skew": None} if rare else {}))
         yield _step("See which blocks learn it", "localize", given)
     else:
-        given |= {"skew": "found"} if cue.decides and not given.get("drop_copies") else {}
+        given |= {} if given.get("drop_copies") else {"skew": "found"}
         yield _step(f"{provided}, see which blocks learn it", "localize", given)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #b0e20e76
-def _as_attribute(cue: ColumnCue, given: dict[str, Any]) -> dict[str, Any]:
-    if cue.kind is CueKind.COLUMN and cue.name == given.get("attribute", "attribute") and cue.edge is None:
+def _as_attribute(cue: Column, given: dict[str, Any]) -> dict[str, Any]:
+    "The options of a step with this cue as their attribute."
+    if cue.as_options() == {"attribute": given.get("attribute", "attribute"), "bins": None}:
         return given | {"skew": None}
-    attribute = f"{FILE_PREFIX}{cue.name}" if cue.kind is CueKind.FILE else cue.name
-    bins = None if cue.edge is None else f"{cue.edge:.12g}"
-    return given | {"skew": None, "alignment": None, "attribute": attribute, "bins": bins}
+    return given | {"skew": None, "alignment": None} | cue.as_options()
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #63e8640f
-def _for_a_column(cue: ColumnCue, given: dict[str, Any], own: bool) -> Iterator[Advice]:
-    if cue.kind is CueKind.COLUMN and cue.levels.nunique() > 2 * MOST_LEVELS:
-        text = f"If {cue.name} names patients or sources, keep each on one side of the split"
-        yield _step(text, "audit", given | {"skew": None, "group": cue.name})
+def _for_a_column(finding: ColumnFinding, given: dict[str, Any], own: bool) -> Iterator[Advice]:
+    "The steps for a flagged column or file property."
+    cue = finding.cue
+    if not finding.is_of_files and finding.levels.nunique() > 2 * MOST_LEVELS:
+        text = f"If {cue.title} names patients or sources, keep each on one side of the split"
+        yield _step(text, "audit", given | {"skew": None, "group": cue.title})
         return
     given = _as_attribute(cue, given)
     if own:
-        yield _step(f"Measure what {subject(cue)} does to your model's answers on the test images", "evaluate", given)
-    yield (localize := _step(f"See which blocks learn the {cue.name}", "localize", given))
+        yield _step(f"Measure what {cue.name} does to your model's answers on the test images", "evaluate", given)
+    localize = _step(f"See which blocks learn the {cue.title}", "localize", given)
+    yield localize
     if not own and localize.obstacle:
         yield _step("Count its groups", "preview", given | {"skew": "none"})
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #10ae160b
 def _steps(
-    flagged: Sequence[Cue], data: Data, given: dict[str, Any], own: bool, rare: bool = False
+    flagged: Sequence[Finding], data: Data, given: dict[str, Any], own: bool, rare: bool = False
 ) -> Iterator[Advice]:
     if data.paired:
         yield _step("The data has pairs already. See which blocks learn their cue", "localize", given)
         return
-    if swapped := [cue for cue in flagged if isinstance(cue, SwapCue) and cue.relied]:
+    if swapped := relied_on(flagged):
         yield from _for_a_swap(swapped[0], given, own, rare and not swapped[0].decides)
-    if isinstance(column := data_finding(flagged), ColumnCue):
+    if isinstance(column := data_finding(flagged), ColumnFinding):
         yield from _for_a_column(column, given, own)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #9409c950
-def next_steps(cues: Sequence[Cue], data: Data, options: AuditOptions) -> dict[str, Advice]:
+def next_steps(findings: Sequence[Finding], data: Data, options: AuditOptions) -> dict[str, Advice]:
     "The steps by their headings, in the order in which to take them."
     network = {name: value for name, value in options.given.items() if name not in declarations(DataOptions)}
     given, own = {"data": data.options.data} | data.options.given | network, has_trained_model(options)
@@ -122,10 +126,11 @@ def next_steps(cues: Sequence[Cue], data: Data, options: AuditOptions) -> dict[s
         given[_UNTRAINED] = {name: value for name, value in stated.items() if name not in given} | {
             "model": model_of(options).maker
         }
-    rare = any(isinstance(cue, GroupsCue) for cue in cues) and has_rare_group(data)
-    tried = list(_steps([cue for cue in cues if cue.flagged], data, given, own, rare))
+    groups = [each for each in findings if isinstance(each, GroupsFinding)]
+    rare = bool(groups) and has_rare_group(sampled_groups(data))
+    tried = list(_steps([each for each in findings if each.flagged], data, given, own, rare))
     steps = [step for step in tried if not step.obstacle]
-    if own and any(isinstance(cue, GroupsCue) and cue.weakest for cue in cues):
+    if own and any(each.weakest for each in groups):
         kept = {key: value for key, value in given.items() if key in declarations(EvaluateOptions)}
         kept = {key: value for key, value in kept.items() if key not in ("bins", "alignment")}
         text = "Score your model on the inferred groups of all test images"

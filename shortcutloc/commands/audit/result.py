@@ -5,10 +5,12 @@
 # %% ../../../nbs/api/commands/audit/result.ipynb #dbe40e35
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -23,69 +25,95 @@ from shortcutloc.commands.audit.figures import (
     plot_swaps,
 )
 from .verdict import about_data, about_pull, asked_name, verdict
-from ...common.messages import flag
-from ...cues.causes import is_indirect
-from ...cues.columns import MOST_LEVELS
-from ...cues.concepts import ConceptCue
-from ...cues.cue import ColumnCue, CopyCue, Cue, CueKind, SwapCue
-from ...cues.groups import GroupsCue
-from ...cues.relied import about_reliance, subject
+from ...common.messages import flag, some
+from ...cues.concepts import ConceptFinding
+from ...cues.cue import Cue, SwapCue, ValueCue, together
+from ...cues.files import CUE_SUFFIX, cue_bytes, cue_from_bytes
+from ...cues.finding import Finding, SwapFinding, about_reliance
+from ...cues.kinds.column import MOST_LEVELS, ColumnFinding
+from ...cues.kinds.groups import GroupsFinding
+from ...cues.leaks import CopyFinding
 from ...cues.sample import Sample
-from ...cues.swaps import Search
+from ...cues.search import Search
 from ...data.pairs import Data
-from ...options.data import FILE_PREFIX
 from ...pages.result import Page, Section, settings_section
+from ...pairs.choices import parse_skews
 from ...runner.reported import Reported
 from ...stats.estimates import Estimate
+from ...stats.reliance import about_turned
 from ...stats.scores import written
 
 # %% auto #0
 __all__ = ['level_counts', 'Audit', 'audit_result']
 
-# %% ../../../nbs/api/commands/audit/result.ipynb #2aed0589
-def _figures(cue: Cue) -> dict[str, Estimate]:
-    return {
-        "auc": cue.auc,
-        "follow": cue.flip_rate if isinstance(cue, SwapCue) else Estimate(),
-        "detectability": cue.detectability if isinstance(cue, ColumnCue) else Estimate(),
-        "copied": cue.share if isinstance(cue, CopyCue) else Estimate(),
-        "effect": cue.effect,
-        "pull": cue.pull if isinstance(cue, ColumnCue | ConceptCue) else Estimate(),
-    }
+# %% ../../../nbs/api/commands/audit/result.ipynb #fec9c771
+def _saved_cues(findings: Sequence[Finding]) -> dict[str, Cue]:
+    "The cues to save, each under a name of its own."
+    saved: dict[str, Cue] = {}
+    for finding in findings:
+        if (finding.flagged or isinstance(finding, GroupsFinding)) and isinstance(finding.cue, SwapCue | ValueCue):
+            names = (f"{finding.cue.file_name}-{number}" for number in itertools.count(2))
+            saved[next(name for name in itertools.chain([finding.cue.file_name], names) if name not in saved)] = (
+                finding.cue
+            )
+    return saved
 
 
-def _row(cue: Cue, classes: Sequence[str]) -> dict[str, Any]:
-    row: dict[str, Any] = {"kind": cue.kind.value, "cue": cue.name, "auc": None, "follow": None, "flagged": cue.flagged}
-    row["skew"] = cue.skew if isinstance(cue, SwapCue) else None
-    row["class"] = None if cue.label is None else classes[cue.label]
-    for name, found in _figures(cue).items():
+def _cue_path(name: str) -> str:
+    "Where a saved cue lies in an audit's folder."
+    return f"cues/{name}{CUE_SUFFIX}"
+
+# %% ../../../nbs/api/commands/audit/result.ipynb #69e1c66f
+_ESTIMATES = ("auc", "follow", "detectability", "copied", "effect", "pull")
+
+
+def _row(finding: Finding, classes: Sequence[str], saved: Mapping[str, Cue]) -> dict[str, Any]:
+    "A finding's row of `findings.csv`."
+    cue = finding.cue
+    path = next((_cue_path(name) for name, each in saved.items() if each is cue), None)
+    row: dict[str, Any] = {"kind": cue.kind, "cue": cue.title, "auc": None, "follow": None, "flagged": finding.flagged}
+    row["skew"] = (cue.text if isinstance(cue, SwapCue) else None) or path
+    row["class"] = None if finding.label is None else classes[finding.label]
+    figures = {"auc": finding.auc, "effect": finding.effect} | finding.figures
+    for name in _ESTIMATES:
+        found = figures.get(name, Estimate())
         row |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
-    words = ", ".join(cue.words) if isinstance(cue, ConceptCue) else ""
-    return row | {"comes_with": cue.comes_with, "words": words or None}
+    return row | {"comes_with": finding.comes_with, "words": figures.get("words")}
 
-# %% ../../../nbs/api/commands/audit/result.ipynb #c0803f50
+# %% ../../../nbs/api/commands/audit/result.ipynb #55d6f5a4
 def _cell(found: Estimate, area: bool = False, unit: str = "%") -> str:
+    "An estimate with its interval, or nothing."
     return "" if math.isnan(found.mean) else written(found.mean, found.low, found.high, area, unit)
 
 
-def _status(cue: Cue, cues: Sequence[Cue]) -> str:
-    if cue.comes_with:
-        return f"with {subject(next(each for each in cues if each.flagged and each.name == cue.comes_with))}"
-    return "flagged" if cue.flagged else "on the object" if isinstance(cue, SwapCue) and cue.on_object else ""
+def _status(finding: Finding, findings: Sequence[Finding]) -> str:
+    "Whether it is flagged, or with which other finding it comes."
+    if finding.comes_with:
+        return (
+            f"with {next(each.cue.name for each in findings if each.flagged and each.cue.title == finding.comes_with)}"
+        )
+    if finding.flagged:
+        return "flagged"
+    return "on the object" if isinstance(finding, SwapFinding) and finding.on_object else ""
 
-# %% ../../../nbs/api/commands/audit/result.ipynb #c92f97da
-def _table(cues: Sequence[Cue], classes: Sequence[str]) -> pd.DataFrame:
+# %% ../../../nbs/api/commands/audit/result.ipynb #7fdbb849
+_LISTED = 20  # columns that are not flagged are left out past so many rows
+
+
+def _table(findings: Sequence[Finding], classes: Sequence[str]) -> pd.DataFrame:
+    "The table of all tests."
     rows = [
         {
-            "Cue": subject(cue).removeprefix("the "),
-            "Finding": _status(cue, cues),
-            "Effect (points)": "" if math.isnan(cue.effect.low) else _cell(cue.effect, unit=""),
-            "Flip rate": _cell(_figures(cue)["follow"]),
-            "AUC": _cell(cue.auc, area=True),
-            "Of the class": _cell(cue.auc) and classes[cue.label or 0],
+            "Cue": each.cue.name.removeprefix("the "),
+            "Finding": _status(each, findings),
+            "Effect (points)": "" if math.isnan(each.effect.low) else _cell(each.effect, unit=""),
+            "Flip rate": _cell(each.figures.get("follow", Estimate())),
+            "AUC": _cell(each.auc, area=True),
+            "Of the class": _cell(each.auc) and classes[each.label or 0],
         }
-        for place, cue in enumerate(cues)
-        if not isinstance(cue, ConceptCue | GroupsCue) and (cue.flagged or not isinstance(cue, ColumnCue) or place < 20)
+        for place, each in enumerate(findings)
+        if not isinstance(each, ConceptFinding | GroupsFinding)
+        and (each.flagged or not isinstance(each, ColumnFinding) or place < _LISTED)
     ]
     return pd.DataFrame(rows)
 
@@ -98,78 +126,86 @@ def level_counts(levels: pd.Series, sample: Sample, classes: Sequence[str]) -> p
     return counts.iloc[np.argsort(numbers, kind="stable")].rename_axis(index=None, columns=None)
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #fac7d958
-def _column_section(cue: ColumnCue, search: Search, classes: Sequence[str]) -> Section:
+def _column_section(finding: ColumnFinding, search: Search, classes: Sequence[str]) -> Section:
+    "A column's counts by class, its images and its pull."
     sample = search.sample
-    texts = [about_data(cue, sample, classes), about_pull(cue, classes, asked_name(search))]
-    if seen := _cell(cue.detectability, area=True):
+    texts = [about_data(finding, sample, classes), about_pull(finding, classes, asked_name(search))]
+    if seen := _cell(finding.detectability, area=True):
         texts.append(f"Within a class, the images predict it with an AUC of {seen}.")
-    if cue.private:
-        named = flag("attribute", cue.name if cue.kind is CueKind.COLUMN else f"{FILE_PREFIX}{cue.name}")
+    if finding.private:
+        named = flag("attribute", finding.cue.as_options()["attribute"])
         texts.append(f"Its values may identify people, so they are numbered here. {named} shows them.")
-    counts = level_counts(cue.levels, sample, classes).reset_index(names=f"{cue.name} ")
-    return Section("", " ".join(texts), counts, plot_column(cue, sample, classes), detail=True)
+    counts = level_counts(finding.levels, sample, classes).reset_index(names=f"{finding.cue.title} ")
+    return Section("", " ".join(texts), counts, plot_column(finding, sample, classes), detail=True)
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #417b3aa4
-def _part_sections(cue: SwapCue, search: Search, classes: Sequence[str]) -> dict[str, Section]:
-    sections, sample = {}, search.sample
-    if cue.relied:
-        text = f"{about_reliance(cue)} Under each image is its answer."
-        if cue.kind is CueKind.BACKGROUND:
-            share = 1 - sample.images[sample.encoded].objects().mean()
-            text += f" The background is {share:.0%} of an image on average. Check that it holds no real feature."
-        sections[cue.kind.value] = Section("", text, figure=plot_swaps(cue, search, classes))
-    if cue.kind is not CueKind.BACKGROUND:
-        text = f"{about_data(cue, sample, classes)} These images are drawn at random."
-        sections[f"{cue.kind.value}-classes"] = Section("", text, figure=plot_classes(cue, sample, classes))
+def _swap_sections(finding: SwapFinding, search: Search, classes: Sequence[str]) -> dict[str, Section]:
+    "Its swaps if the model relies on it, and images of each class if it has a probe."
+    cue, sample = finding.cue, search.sample
+    sections = {}
+    if finding.relied:
+        texts = [about_reliance(finding, search.model.name)]
+        if finding.reliance:
+            texts.append(about_turned(finding.reliance, classes))
+        texts += ["Under each image is its answer.", cue.caution(search)]
+        sections[cue.file_name] = Section("", " ".join(filter(None, texts)), figure=plot_swaps(cue, search, classes))
+    if finding.label is not None:
+        text = f"{about_data(finding, sample, classes)} These images are drawn at random."
+        sections[f"{cue.file_name}-classes"] = Section("", text, figure=plot_classes(finding, sample, classes))
     return sections
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #6be58590
-_FINDINGS = 6
+_FINDINGS = 6  # that get a section
 
 
-def _finding_sections(cues: Sequence[Cue], data: Data, search: Search) -> dict[str, Section]:
+def _finding_sections(findings: Sequence[Finding], data: Data, search: Search) -> dict[str, Section]:
+    "The sections of the flagged findings, by the names of their figures."
     sections: dict[str, Section] = {}
-    for number, cue in enumerate([cue for cue in cues if cue.flagged and not cue.comes_with][:_FINDINGS], 1):
-        joined, own = [each for each in cues if each.comes_with == cue.name and each.kind is not CueKind.CONCEPT], {}
-        if isinstance(cue, CopyCue):
+    causes = [each for each in findings if each.flagged and not each.comes_with]
+    for number, finding in enumerate(causes[:_FINDINGS], 1):
+        joined = [each for each in findings if each.comes_with == finding.cue.title]
+        joined = [each for each in joined if not isinstance(each, ConceptFinding)]
+        own = {}
+        if isinstance(finding, CopyFinding):
             text = "copies.csv lists them. Under each image is its label."
-            own[f"copies-{number}"] = Section("", text, figure=plot_copies(cue, data))
-        elif isinstance(cue, SwapCue):
-            own |= _part_sections(cue, search, data.classes)
-        columns = [
-            each for each in [cue, *joined] if isinstance(each, ColumnCue) and (each is cue or not is_indirect(each))
-        ]
-        if columns:
+            own[f"copies-{number}"] = Section("", text, figure=plot_copies(finding, data))
+        elif isinstance(finding, SwapFinding):
+            own |= _swap_sections(finding, search, data.classes)
+        columns = [each for each in [finding, *joined] if isinstance(each, ColumnFinding)]
+        if columns := [each for each in columns if each is finding or not each.is_indirect]:
             own[f"column-{number}"] = _column_section(columns[0], search, data.classes)
         name, first = next(iter(own.items()))
-        same = f" These go together with it: {'; '.join(map(subject, joined))}." if joined else ""
-        title = f"Finding {number}: {subject(cue)}"
-        sections |= own | {name: replace(first, title=title, text=first.text + same)}
+        same = f" These go together with it: {'; '.join(each.cue.name for each in joined)}." if joined else ""
+        own[name] = replace(first, title=f"Finding {number}: {finding.cue.name}", text=first.text + same)
+        sections |= own
     return sections
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #dc8aea22
 _GUESSED = " The words in quotes are a model's suggestions, so go by the images."
 
 
-def _concept_sections(cues: Sequence[Cue], classes: Sequence[str]) -> dict[str, Section]:
-    if not (concepts := [cue for cue in cues if isinstance(cue, ConceptCue)]):
+def _concept_sections(findings: Sequence[Finding], classes: Sequence[str]) -> dict[str, Section]:
+    if not (concepts := [each for each in findings if isinstance(each, ConceptFinding)]):
         return {}
     text = (
         "Each of these goes with a class, and raises the model's score for that class when it is pasted into other "
         "images. It may be a shortcut or a real feature. The rest of each image is dimmed."
     )
-    text += _GUESSED * any(cue.words for cue in concepts)
+    if any(concept.words for concept in concepts):
+        text += _GUESSED
     return {"concepts": Section("What the model responds to", text, figure=plot_concepts(concepts, classes))}
 
 
-def _group_sections(cues: Sequence[Cue], classes: Sequence[str]) -> dict[str, Section]:
-    cue = next((cue for cue in cues if isinstance(cue, GroupsCue)), None)
-    if cue is None or not cue.weakest:
+def _group_sections(findings: Sequence[Finding], classes: Sequence[str]) -> dict[str, Section]:
+    found = next((each for each in findings if isinstance(each, GroupsFinding)), None)
+    if found is None or not found.weakest:
         return {}
-    shown = cue.groups if len(cue.groups) <= 9 else {g[:2]: g for pair in cue.weakest for g in pair[::-1]}.values()
+    shown = (
+        found.groups if len(found.groups) <= 9 else {g[:2]: g for pair in found.weakest for g in pair[::-1]}.values()
+    )
     rows = [(group_name(g, classes), g.training, g.tested, _cell(g.accuracy)) for g in shown]
     table = pd.DataFrame(
-        rows, columns=["Group", "Sampled from training", f"From the {cue.split} split", "Accuracy on those"]
+        rows, columns=["Group", "Sampled from training", f"From the {found.split} split", "Accuracy on those"]
     )
     text = (
         "A sample that is even in the classes was sorted by the class that each image looks like at first sight. "
@@ -177,8 +213,9 @@ def _group_sections(cues: Sequence[Cue], classes: Sequence[str]) -> dict[str, Se
         "groups are where a model is likely to be weak. That is no proof of a shortcut: without one, they are simply "
         "the hard images. The accuracy is too high if your model has trained on these images."
     )
-    text += _GUESSED * any(group.words for group in cue.groups)
-    return {"groups": Section("Inferred groups", text, table, plot_groups(cue, classes))}
+    if any(group.words for group in found.groups):
+        text += _GUESSED
+    return {"groups": Section("Inferred groups", text, table, plot_groups(found, classes))}
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #623ce36c
 _FIGURES = ["background", "concepts", "groups", "maps", "failures"]
@@ -195,6 +232,18 @@ class Audit(Reported):
     findings: pd.DataFrame  # a row for each cue that was tested, strongest first
     verdict: str
 
+    @property
+    def cues(self) -> dict[str, Any]:
+        "Each flagged cue, and the inferred groups, by the name of its file. Any command takes one as its `skew`."
+        files = {Path(name).stem: each for name, each in self._contents.items() if name.startswith("cues/")}
+        if not files:  # an audit of format 1 has only the texts
+            flagged = self.findings[self.findings["flagged"]].dropna(subset="skew")
+            texts = dict(zip(flagged["kind"], flagged["skew"]))
+            return {
+                kind: together([cast(SwapCue, cue) for _, cue in parse_skews(text)]) for kind, text in texts.items()
+            }
+        return {name: cue_from_bytes(content) for name, content in files.items()}
+
     @classmethod
     def _of(cls, page: Page, files: Mapping[str, Any]) -> Audit:
         return cls(files["findings.csv"], " ".join(page.lead.values()), _content=page, _contents=files)
@@ -208,20 +257,32 @@ _CAUTION = (
     "A real feature of the class can be flagged too: look at the images. A difference of source that is spread over "
     "the image cannot be swapped, and shows only in a column, a file property or the groups."
 )
+_SENTENCES = 4  # of the opening, before the next step
 
 
 def audit_result(
-    data: Data, search: Search, cues: Sequence[Cue], page: Page, maps: Mapping[str, Section], files: Mapping[str, Any]
+    data: Data,
+    search: Search,
+    findings: Sequence[Finding],
+    page: Page,
+    maps: Mapping[str, Section],
+    files: Mapping[str, Any],
 ) -> Audit:
-    "The result for `cues` by their cause. It completes a `page` that has the copies, the warnings and what was tested."
-    classes, lead = data.classes, page.lead
-    lead = lead | {"Verdict": verdict(cues, search, classes, 4 - len(lead))}
-    shown = _finding_sections(cues, data, search) | _concept_sections(cues, classes) | _group_sections(cues, classes)
-    shown |= maps
-    files = {f"{name}.png": section.figure for name, section in shown.items() if section.figure} | dict(files)
-    files |= {"copies.csv": _copy_table(data)} if len(data.copies) else {}
-    files |= {"findings.tex": _table(cues, classes)}
-    tables = [Section("All tests", table=files["findings.tex"]), settings_section(data.settings, data.notes)]
-    page = replace(page, lead=lead, sections=[*shown.values(), *tables], about={**page.about, "Caution": _CAUTION})
-    findings = pd.DataFrame([_row(cue, classes) for cue in cues])
-    return Audit._of(replace(page, manual="finding"), {"findings.csv": findings} | files)
+    "The result for `findings` by their cause. It completes a `page` with the copies, the warnings and what was tested."
+    classes = data.classes
+    lead = page.lead | {"Verdict": verdict(findings, search, classes, _SENTENCES - len(page.lead))}
+    shown = _finding_sections(findings, data, search) | _concept_sections(findings, classes)
+    shown |= _group_sections(findings, classes) | dict(maps)
+    saved = _saved_cues(findings)
+    contents = {"findings.csv": pd.DataFrame([_row(each, classes, saved) for each in findings])}
+    contents |= {f"{name}.png": section.figure for name, section in shown.items() if section.figure} | dict(files)
+    if len(data.copies):
+        contents["copies.csv"] = _copy_table(data)
+    contents["findings.tex"] = _table(findings, classes)
+    contents |= {_cue_path(name): cue_bytes(cue) for name, cue in saved.items()}
+    about = dict(page.about)
+    if saved:
+        about["Saved"] = f"Any command takes one of these files as its {flag('skew')}: {some(map(_cue_path, saved))}."
+    tables = [Section("All tests", table=contents["findings.tex"]), settings_section(data.settings, data.notes)]
+    page = replace(page, lead=lead, sections=[*shown.values(), *tables], about=about | {"Caution": _CAUTION})
+    return Audit._of(replace(page, manual="finding"), contents)

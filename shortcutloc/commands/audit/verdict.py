@@ -9,38 +9,39 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...cues.causes import is_indirect
-from ...cues.columns import LEAST_PULL, MOST_LEVELS
-from ...cues.cue import ColumnCue, Cue, CueKind, SwapCue
-from ...cues.groups import GroupsCue
-from ...cues.relied import about_reliance, capital, most_relied, subject
+from ...cues.finding import Finding, SwapFinding, capital, relied_on
+from ...cues.first_finding import first_of
+from ...cues.kinds.column import LEAST_PULL, MOST_LEVELS, ColumnFinding
+from ...cues.kinds.groups import GroupsFinding
 from ...cues.sample import Sample
-from ...cues.swaps import Search
+from ...cues.search import Search
 
 # %% auto #0
 __all__ = ['about_data', 'asked_name', 'about_pull', 'data_finding', 'verdict']
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #8f636e39
-def _no_reliance(search: Search, cues: Sequence[Cue]) -> str:
-    return f"{most_relied(search, cues).evidence[:-1]}, which does not rule a shortcut out."
+def _no_reliance(search: Search) -> str:
+    "The sentence for a model that relies on none of the cues."
+    return f"{first_of([], search).evidence[:-1]}, which does not rule a shortcut out."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #48d7e932
-def _contrast(cue: ColumnCue, sample: Sample, name: str) -> str:
-    own = sample.images.labels == cue.label
-    inside, outside = (cue.levels[side].value_counts() for side in (own, ~own))
+def _contrast(finding: ColumnFinding, sample: Sample, name: str) -> str:
+    "The level in which the class `name` differs most from the others, with its counts."
+    own = sample.images.labels == finding.label
+    inside, outside = (finding.levels[side].value_counts() for side in (own, ~own))
     level = (inside / own.sum()).sub(outside / (~own).sum(), fill_value=0).abs().idxmax()
     among = f"{inside.get(level, 0):,} of {own.sum():,} sampled images of class {name}"
     return f"{level} in {among}, and in {outside.get(level, 0):,} of the {(~own).sum():,} others"
 
 
-def about_data(cue: Cue, sample: Sample, classes: Sequence[str]) -> str:
+def about_data(finding: Finding, sample: Sample, classes: Sequence[str]) -> str:
     "A sentence on a cue that predicts the class."
-    name = classes[cue.label or 0]
-    if not isinstance(cue, ColumnCue) or (cue.private and cue.levels.nunique() > MOST_LEVELS):
-        return f"On its own, {subject(cue)} predicts class {name} with an AUC of {cue.auc.mean:.2f}."
-    if cue.kind is CueKind.FILE and not is_indirect(cue):
-        return f"The classes seem to differ in source: {subject(cue)} is {_contrast(cue, sample, name)}."
-    return f"{capital(subject(cue))} predicts the class: it is {_contrast(cue, sample, name)}."
+    name, cue = classes[finding.label or 0], finding.cue.name
+    if not isinstance(finding, ColumnFinding) or (finding.private and finding.levels.nunique() > MOST_LEVELS):
+        return f"On its own, {cue} predicts class {name} with an AUC of {finding.auc.mean:.2f}."
+    if finding.is_of_files and not finding.is_indirect:
+        return f"The classes seem to differ in source: {cue} is {_contrast(finding, sample, name)}."
+    return f"{capital(cue)} predicts the class: it is {_contrast(finding, sample, name)}."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #d1e502c3
 def asked_name(search: Search) -> str:
@@ -48,12 +49,12 @@ def asked_name(search: Search) -> str:
     return "the small network" if search.model.network is None else "the model"
 
 
-def about_pull(cue: ColumnCue, classes: Sequence[str], who: str = "the model") -> str:
+def about_pull(finding: ColumnFinding, classes: Sequence[str], who: str = "the model") -> str:
     "A sentence on whether `who` relies on a flagged column."
-    if np.isnan((pull := cue.pull).mean):
+    if np.isnan((pull := finding.pull).mean):
         return f"These images cannot show whether {who} relies on that."
     area = f"AUC {pull.mean:.2f}, 95% interval {pull.low:.2f} to {pull.high:.2f}"
-    score = f"among images of one class, its score for {classes[cue.label or 0]}"
+    score = f"among images of one class, its score for {classes[finding.label or 0]}"
     if pull.low > LEAST_PULL or pull.high < 1 - LEAST_PULL:
         moves = "rises with it" if pull.mean > 0.5 else "moves against it"
         return f"{capital(who)} relies on that, or on something that comes with it: {score} {moves} ({area})."
@@ -62,16 +63,17 @@ def about_pull(cue: ColumnCue, classes: Sequence[str], who: str = "the model") -
     return f"There is not enough data to tell whether {who} relies on that ({area})."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #793048f6
-def _about_scenes(cues: Sequence[Cue], classes: Sequence[str]) -> str:
-    groups, parts = [group for cue in cues if isinstance(cue, GroupsCue) for group in cue.groups], []
+def _about_scenes(findings: Sequence[Finding], classes: Sequence[str]) -> str:
+    groups = [group for each in findings if isinstance(each, GroupsFinding) for group in each.groups]
+    parts = []
     for usual in (group for group in groups if group.like == group.label and group.words):
         share = usual.training / sum(group.training for group in groups if group.label == usual.label)
         parts.append(f"{share:.0%} of class {classes[usual.label]} is of a kind like “{', '.join(usual.words)}”")
     return f"In a sample of the training images, {', and '.join(parts)} (words that a model suggests)." if parts else ""
 
 
-def _about_groups(cues: Sequence[Cue], classes: Sequence[str], who: str) -> str:
-    for rare, usual in (pair for cue in cues if isinstance(cue, GroupsCue) for pair in cue.weakest):
+def _about_groups(findings: Sequence[Finding], classes: Sequence[str], who: str) -> str:
+    for rare, usual in (pair for each in findings if isinstance(each, GroupsFinding) for pair in each.weakest):
         if rare.accuracy.high < usual.accuracy.low:
             words = f" (perhaps “{', '.join(rare.words)}”)" if rare.words else ""
             which = f"images of {classes[rare.label]} that look like those of {classes[rare.like]}{words}"
@@ -80,20 +82,25 @@ def _about_groups(cues: Sequence[Cue], classes: Sequence[str], who: str) -> str:
     return ""
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #3b4f34e7
-def data_finding(cues: Sequence[Cue]) -> Cue | None:
-    "The flagged cue that says most about what is wrong with the data."
-    columns = [c for c in cues if isinstance(c, ColumnCue) and c.flagged and not (is_indirect(c) and c.comes_with)]
-    parts = (cue for cue in cues if isinstance(cue, SwapCue) and cue.flagged and not cue.relied and not cue.comes_with)
-    return min(columns, key=lambda cue: (cue.kind is CueKind.FILE, is_indirect(cue)), default=next(parts, None))
+def data_finding(findings: Sequence[Finding]) -> Finding | None:
+    "The flagged finding that says most about what is wrong with the data."
+    columns = [each for each in findings if isinstance(each, ColumnFinding) and each.flagged]
+    if columns := [each for each in columns if not (each.is_indirect and each.comes_with)]:
+        return min(columns, key=lambda each: (each.is_of_files, each.is_indirect))
+    swaps = (each for each in findings if isinstance(each, SwapFinding) and each.flagged)
+    return next((each for each in swaps if not each.relied and not each.comes_with), None)
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #1e559133
-def verdict(cues: Sequence[Cue], search: Search, classes: Sequence[str], most: int = 4) -> str:
-    "At `most` so many sentences, from the cues by their cause."
-    relied, source = [cue for cue in cues if isinstance(cue, SwapCue) and cue.relied], data_finding(cues)
-    texts = [about_data(source, search.sample, classes)] if source else []
-    texts += [about_pull(source, classes, asked_name(search))] if isinstance(source, ColumnCue) else []
-    if relied:
-        texts = [about_reliance(relied[0], relied[1:]), *texts, _about_scenes(cues, classes)]
+def verdict(findings: Sequence[Finding], search: Search, classes: Sequence[str], most: int = 4) -> str:
+    "At `most` so many sentences, from the findings by their cause."
+    sentences = []
+    if source := data_finding(findings):
+        sentences.append(about_data(source, search.sample, classes))
+    if isinstance(source, ColumnFinding):
+        sentences.append(about_pull(source, classes, asked_name(search)))
+    if relied_on(findings):
+        sentences = [first_of(findings, search).evidence, *sentences, _about_scenes(findings, classes)]
     else:
-        texts.append(_no_reliance(search, cues))
-    return " ".join([text for text in [*texts, _about_groups(cues, classes, asked_name(search))] if text][:most])
+        sentences.append(_no_reliance(search))
+    sentences.append(_about_groups(findings, classes, asked_name(search)))
+    return " ".join([sentence for sentence in sentences if sentence][:most])

@@ -17,28 +17,34 @@ from scipy.special import expit, softmax
 from torch import nn
 
 from ..audit.options import AuditOptions
-from .figures import confusion_section, confusion_table, plot_scores
+from .comparison import comparison_page, model_row, short_names
+from .figures import confusion_section, confusion_table, plot_scores, reliance_section
 from .options import EvaluateOptions
 from shortcutloc.commands.evaluate.verdict import (
     about_groups,
+    about_limit,
     about_model,
     evaluation_lead,
     evaluation_verdict,
     group_names,
+    has_cue,
+    reliance_table,
     scored_images,
 )
 from ...common.messages import InputError, flag, some
+from ...cues.cue import Cue
 from ...data.catalogue import find_data
 from ...data.pairs import Data
 from ...data.selection import select
 from ...options.declaring import takes
-from ...pages.advice import Advice, advise
+from ...pages.advice import Advice, advise, spelled_out
 from ...pages.result import Page, Section, settings_section
 from ...pages.strips import plot_failures
 from ...pages.tables import readable
 from shortcutloc.runner.inputs import (
     data_for,
     has_trained_model,
+    model_of,
     picked_finding,
     settings_with_model,
     store_for,
@@ -53,6 +59,7 @@ from shortcutloc.runner.scoring import (
     grouped_images,
     has_no_copy,
     predict_tests,
+    reliance_of,
     score_network,
 )
 from ...stats.contributions import percent
@@ -64,22 +71,33 @@ from ...training.hardware import pick_device
 __all__ = ['Evaluation', 'evaluate']
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #45fe702d
+_TABLES = ("scores", "groups", "attributes", "predictions", "confusion", "reliance", "models")
+
+
 @dataclass(frozen=True, repr=False)
 class Evaluation(Reported):
     "The result of `evaluate`."
 
     _command = "evaluate"
-    _names = "scores.csv groups.csv attributes.csv predictions.csv confusion.csv scores.png failures.png no_copies.tex"
+    _names = " ".join(f"{name}.csv" for name in _TABLES) + " scores.png failures.png no_copies.tex"
+
     scores: pd.DataFrame  # a row for each test set
     groups: pd.DataFrame  # a row for each class and attribute
     attributes: pd.DataFrame  # a row for each value of the attribute
     predictions: pd.DataFrame  # a row for each image of each test set
     confusion: pd.DataFrame  # a row for each class and answer
+    reliance: pd.DataFrame  # a row for all classes, and with pairs one for each
+    models: pd.DataFrame  # with several weights: a row for each. Then the other tables have a column `weights`
+
+    @property
+    def passed(self) -> bool | None:
+        "Whether every model's reliance is shown to be under `max_reliance`. None if that was not given."
+        return bool(self.reliance["passed"].dropna().all()) if "passed" in self.reliance else None
 
     @classmethod
     def _of(cls, page: Page, files: Mapping[str, Any]) -> Evaluation:
-        tables = [files.get(name, pd.DataFrame()) for name in cls._names.split() if name.endswith(".csv")]
-        return cls(*tables, _content=page, _contents=files)
+        tables = {name: files.get(f"{name}.csv", pd.DataFrame()) for name in _TABLES}
+        return cls(**tables, _content=page, _contents=files)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #8d2038da
 def _by_test_set(data: Data, outputs: Mapping[str, np.ndarray]) -> pd.DataFrame:
@@ -135,6 +153,8 @@ def _sections(
     if failures := plot_failures(network, data.whole_test, untouched, data.classes):
         among = f"The most confident mistakes among {scored_images(data)}."
         sections["failures.png"] = Section("Worst failures", among, figure=failures)
+    if "turned" in tables["reliance.csv"]:
+        sections["reliance.tex"] = reliance_section(tables["reliance.csv"])
     sections["scores.tex"] = Section("Test sets, with 95% intervals", table=_readable(tables["scores.csv"]))
     sections["confusion.tex"] = confusion_section(tables["confusion.csv"], data.classes, scored_images(data))
     if data.attributes:
@@ -156,7 +176,8 @@ def _evaluation(
     return Evaluation._of(Page(f"Evaluation on {data.settings.data}", lead, warned, shown, manual="finding"), files)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #dc7a2841
-def _one_label(name: str, data: Data, network: nn.Sequential, about: dict[str, str]) -> Evaluation:
+def _one_label(name: str, data: Data, network: nn.Sequential, about: dict[str, str], limit: float | None) -> Evaluation:
+    "The evaluation of a model of classes, or of one finding. `limit` is the option `max_reliance`."
     outputs = {test: finite(each) for test, each in predict_tests(network, data).items()}
     (groups, values), (found, _) = _by_group(data, outputs), score_network(data, outputs)
     untouched = outputs.get("whole", next(iter(outputs.values())))
@@ -166,7 +187,13 @@ def _one_label(name: str, data: Data, network: nn.Sequential, about: dict[str, s
     warned = ["The model predicts one class only on a test set."] if found["one_class"] else []
     if data.paired and data.confounded:
         warned.append("Class and attribute are wholly confounded in this data. The verdict is on the skew's cue alone.")
-    lead = evaluation_lead(name, data, untouched, evaluation_verdict(data, outputs), about_groups(data, groups, found))
+    reliance = reliance_of(data, outputs) if has_cue(data) else None
+    tables["reliance.csv"] = reliance_table(reliance, data.classes)
+    lead = evaluation_lead(name, data, untouched, evaluation_verdict(data, reliance), about_groups(data, groups, found))
+    if limit is not None:
+        lead = about_limit(reliance, limit) | lead
+        passed = pd.DataFrame({"passed": [bool(reliance and reliance.is_under(limit / 100))]})
+        tables["reliance.csv"] = pd.concat([tables["reliance.csv"], passed], axis=1)
     return _evaluation(data, lead | about, warned, _sections(data, network, untouched, tables), tables)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #4e4e9886
@@ -227,21 +254,64 @@ def _for_the_store(result: Evaluation) -> dict[str, Any]:
         return {"headline": f"mean AUC {scores['auc'].mean():.3f}", "metrics": {"mean_auc": scores["auc"].mean()}}
     by_set, worst = scores.set_index("test_set").stack().dropna(), result.groups["accuracy"].min()
     metrics = {"_".join(name): value for name, value in by_set.items()} | {"worst_group_accuracy": worst}
+    if "reliance" in result.reliance:
+        metrics["reliance"] = float(result.reliance["reliance"][0])
     return {"headline": f"accuracy {percent(scores['accuracy'][0])}, worst group {percent(worst)}", "metrics": metrics}
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #19f365ad
+def _evaluate_one(options: EvaluateOptions, cue: Cue | None = None) -> tuple[Evaluation, Data]:
+    "The stored evaluation of one model, and its data. A `cue` takes the place of the one that would be found."
+    if cue:
+        given: dict[str, Any] = spelled_out(options.given) | {"skew": cue}
+        options = EvaluateOptions(**given)
+    data = data_for(options, scoring=True)
+    every_finding = data.stated.outputs and not picked_finding(data.stated.outputs, data.options)
+    if options.max_reliance is not None and (every_finding or not has_cue(data)):
+        cues = f"{flag('skew')} or {flag('attribute')}, though not an inferred one"
+        raise InputError(
+            f"{flag('max_reliance')} needs a cue to test, and for a multi-label model a {flag('label')}. Give {cues}."
+        )
+    network, notes = trained_network(data, options)
+    about = about_model(data, network, notes)
+    if every_finding:
+        result = _all_findings(trained_name(options), data, network, about)
+    else:
+        result = _one_label(trained_name(options), data, network, about, options.max_reliance)
+    result = result._showing(data, options)._with_advice(_next_step(data, options))
+    settings = settings_with_model(data, options)
+    return result._kept(options, settings, data_fingerprint=data.fingerprint, **_for_the_store(result)), data
+
+# %% ../../../nbs/api/commands/evaluate/command.ipynb #17788389
+def _evaluate_several(options: EvaluateOptions) -> Evaluation:
+    "One table that compares the models of all the `weights`."
+    each_model = [EvaluateOptions(**options.given | {"weights": weights}) for weights in options.weights]
+    for own in each_model:
+        model_of(own)  # so that a wrong file is refused before any is scored
+    first, data = _evaluate_one(each_model[0])
+    results = [first] + [_evaluate_one(own, data.cue if data.found else None)[0] for own in each_model[1:]]
+    by_name = dict(zip(short_names(options.weights), results))
+    files = {
+        f"{table}.csv": pd.concat({name: getattr(result, table) for name, result in by_name.items()}, names=["weights"])
+        .reset_index(0)
+        .reset_index(drop=True)
+        for table in _TABLES
+        if len(getattr(first, table))
+    }
+    models = pd.DataFrame(
+        [
+            model_row(name, each.scores, each.groups, each.reliance) | {"run_id": each.run_id}
+            for name, each in by_name.items()
+        ]
+    )
+    page = comparison_page(data, models, options.max_reliance, {name: each._content for name, each in by_name.items()})
+    return Evaluation._of(page, files | {"models.csv": models, "models.tex": page.sections[0].table})
+
+# %% ../../../nbs/api/commands/evaluate/command.ipynb #cc903e29
 @takes(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> Evaluation:
-    "Score a trained model on every test image, by group, and test whether it relies on a cue."
+    "Score trained models on every test image, by group, and test whether they rely on a cue."
     if not has_trained_model(options):
         raise InputError(f"There is nothing to evaluate. Give the trained {flag('weights')}.")
     pick_device(options.device)
     store_for(options)
-    data = data_for(options, scoring=True)
-    network, notes = trained_network(data, options)
-    about = about_model(data, network, notes)
-    every = data.stated.outputs and not picked_finding(data.stated.outputs, data.options)
-    result = (_all_findings if every else _one_label)(trained_name(options), data, network, about)
-    result = result._showing(data, options)._with_advice(_next_step(data, options))
-    settings = settings_with_model(data, options)
-    return result._kept(options, settings, data_fingerprint=data.fingerprint, **_for_the_store(result))
+    return _evaluate_several(options) if isinstance(options.weights, list) else _evaluate_one(options)[0]

@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 
 from ...pages.figures import COLOURS, caption, panels, wrapped
 from ...pages.result import Section
+from ...stats.estimates import cell, points
 from ...stats.scores import is_area
 
 # %% auto #0
-__all__ = ['plot_scores', 'confusion_table', 'confusion_section']
+__all__ = ['plot_scores', 'confusion_table', 'confusion_section', 'reliance_cells', 'reliance_section']
 
 # %% ../../../nbs/api/commands/evaluate/figures.ipynb #c83090d9
 _MOST_ROWS = 24
@@ -55,3 +56,24 @@ def confusion_section(confusion: pd.DataFrame, classes: Sequence[str], among: st
     )
     square = square.fillna(0).astype(int).add_prefix("Says ").rename_axis(index="Is", columns=None)
     return Section("Confusion table", f"Counts of {among}.", square.reset_index())
+
+# %% ../../../nbs/api/commands/evaluate/figures.ipynb #93c0ec69
+def reliance_cells(table: pd.DataFrame) -> list[str]:
+    "The `reliance` of each row in points, with its interval."
+    return [
+        "–" if pd.isna(row.reliance) else cell(points(row.reliance), row.reliance_low, row.reliance_high, 0)
+        for row in table.itertuples()
+    ]
+
+
+def reliance_section(table: pd.DataFrame) -> Section:
+    "The rows of `reliance.csv` for pairs."
+    shown = {"Class": table["label"].fillna("all, counted equally"), "Images that the edit changes": table["images"]}
+    shown |= {
+        "Right with the control": table["right"],
+        "Turned wrong": table["turned"],
+        "Turned right": table["turned_back"],
+    }
+    shown |= {"Reliance (points)": reliance_cells(table)}
+    text = "Each image has the cue of its own class, which is the control, and then that of another class."
+    return Section("Reliance by class", text, pd.DataFrame(shown), detail=len(table) > _MOST_ROWS)

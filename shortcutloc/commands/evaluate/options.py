@@ -5,19 +5,49 @@
 # %% ../../../nbs/api/commands/evaluate/options.ipynb #3231e98c
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from ...common.messages import InputError
 from ...options.data import DataOptions
+from ...options.declaring import InKey, option, up_to
 from ...options.training import MirrorOptions, NetworkOptions
 
 # %% auto #0
 __all__ = ['EvaluateOptions']
+
+# %% ../../../nbs/api/commands/evaluate/options.ipynb #701ced3d
+def _one_or_several(value: Any, what: str) -> Any:
+    "One path as it was given, or else a list of them."
+    if isinstance(value, str) and not os.path.exists(os.path.expanduser(value)):
+        value = [each.strip() for each in value.split(",")]
+    if not isinstance(value, list | tuple):
+        return value
+    if not value or len(set(map(str, value))) < len(value):
+        raise InputError(f"{what} names each file once.")
+    return value[0] if len(value) == 1 else list(value)
 
 # %% ../../../nbs/api/commands/evaluate/options.ipynb #30905c69
 @dataclass
 class EvaluateOptions(MirrorOptions, NetworkOptions, DataOptions):
     "The options of `evaluate`."
 
+    panel = "Network"
     trained = True
     data: Any = field()
+    _: KW_ONLY
+    weights: Any = option(
+        None,
+        "A file of weights (safetensors, .pt, .pth or .ckpt), or a saved folder. Several are compared in one table: "
+        "repeat the option, or join them with commas. In Python also a list.",
+        _one_or_several,
+        InKey.DERIVED,
+        path="input",
+    )
+    max_reliance: float | None = option(
+        None,
+        "Fail, with status 1, unless the reliance on the skew or attribute is shown to be under so many points.",
+        up_to(100),
+        InKey.DERIVED,
+    )

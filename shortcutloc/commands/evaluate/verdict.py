@@ -8,25 +8,27 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import nn
 
 from ...common.messages import flag
-from ...cues.relied import capital
+from ...cues.finding import capital
+from ...cues.kinds.groups import CAUTION
 from ...data.copies import LOOKED_FOR
-from ...data.inferred import CAUTION
 from ...data.pairs import Data, wholly_confounded
 from ...runner.inputs import about_inputs
-from ...runner.scoring import about_copies, clusters_of, cue_name, has_no_copy, reliance_of
+from ...runner.scoring import about_copies, clusters_of, cue_name, has_no_copy
 from ...stats.contributions import percent
 from ...stats.estimates import span
-from ...stats.reliance import reliance_verdict
+from ...stats.reliance import Reliance, reliance_verdict
 from ...stats.scores import mean_rate
 
 # %% auto #0
-__all__ = ['evaluation_verdict', 'group_names', 'about_groups', 'about_model', 'evaluation_lead', 'scored_images']
+__all__ = ['evaluation_verdict', 'has_cue', 'about_limit', 'reliance_table', 'group_names', 'about_groups', 'about_model',
+           'evaluation_lead', 'scored_images']
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #33eac276
 def _cluster_noun(data: Data) -> str:
@@ -34,7 +36,8 @@ def _cluster_noun(data: Data) -> str:
     return f"values of {data.options.group or 'group'}" if "group" in data.listing.table else "images"
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #9aa077c3
-def evaluation_verdict(data: Data, outputs: Mapping[str, np.ndarray]) -> str:
+def evaluation_verdict(data: Data, reliance: Reliance | None) -> str:
+    "Sentences on the model's `reliance` on the data's cue, or on why none was measured."
     if not data.paired and not data.attributes:
         return f"No cue was tested. Name one with {flag('attribute')} or {flag('skew')}."
     if data.inferred and data.settings.skew.by_attribute:
@@ -42,16 +45,58 @@ def evaluation_verdict(data: Data, outputs: Mapping[str, np.ndarray]) -> str:
     cue, test = cue_name(data), data.test.clean
     free = test[has_no_copy(data, test)]
     images = "these images" if len(free) == len(test) else "the images with no copy"
-    if reliance := reliance_of(data, outputs):
+    if reliance:
         among = f" This is measured on {images}." if len(free) < len(test) else ""
-        return reliance_verdict(reliance, cue, _cluster_noun(data)) + among
-    if len(free) and wholly_confounded(free.labels, free.attributes):
+        return reliance_verdict(reliance, cue, data.classes, _cluster_noun(data)) + among
+    if len(free) and not data.paired and wholly_confounded(free.labels, free.attributes):
         return (
             f"The class and {cue} are wholly confounded, so {images} cannot show which of them the model uses. "
             "That takes images in which they disagree."
         )
-    why = "no class has two values of it" if len(free) else "there are none"
+    why = "the edit changes none of them" if data.paired else "no class has two values of it"
+    why = why if len(free) else "there are none"
     return f"{images.capitalize()} cannot show whether the model relies on {cue}: {why}."
+
+# %% ../../../nbs/api/commands/evaluate/verdict.ipynb #1d7d0d42
+def has_cue(data: Data) -> bool:
+    "Whether a model's reliance can be measured on this data."
+    if data.settings.skew.by_attribute:
+        return bool(data.attributes) and not data.inferred
+    return True
+
+# %% ../../../nbs/api/commands/evaluate/verdict.ipynb #a0d48cec
+def about_limit(reliance: Reliance | None, limit: float) -> dict[str, str]:
+    "The first line of a test with a `limit` in points, under `Passed` or `Failed`."
+    bar = f"{limit:g} point{'' if limit == 1 else 's'}"
+    if reliance and reliance.is_under(limit / 100):
+        return {"Passed": f"The reliance is shown to be under {bar}."}
+    if reliance is None or np.isnan(reliance.bounds()).any():
+        return {"Failed": f"These images are too few to show that the reliance is under {bar}."}
+    return {"Failed": f"The reliance is not shown to be under {bar}."}
+
+# %% ../../../nbs/api/commands/evaluate/verdict.ipynb #4256c711
+def reliance_table(reliance: Reliance | None, classes: Sequence[str]) -> pd.DataFrame:
+    "The rows of `reliance.csv`. The first has no `label`."
+    if reliance is None:
+        return pd.DataFrame()
+    low, high = reliance.bounds()
+    rows: list[dict[str, Any]] = [
+        {
+            "label": None,
+            "images": reliance.images,
+            "reliance": reliance.estimate.mean,
+            "reliance_low": low,
+            "reliance_high": high,
+        }
+    ]
+    for each in reliance.by_class:
+        counts = {"images": each.images, "right": each.right, "turned": each.turned, "turned_back": each.turned_back}
+        bounds = {"reliance_low": each.estimate.low, "reliance_high": each.estimate.high}
+        rows.append({"label": classes[each.label], "reliance": each.estimate.mean} | counts | bounds)
+    table = pd.DataFrame(rows)
+    counted = table.columns.intersection(["right", "turned", "turned_back"])
+    table.loc[0, counted] = table[counted].sum()
+    return table.astype(dict.fromkeys(counted, int) | dict.fromkeys(["reliance_low", "reliance_high"], float))
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #542b6706
 def group_names(data: Data, groups: pd.DataFrame) -> pd.Series:

@@ -49,13 +49,13 @@ from ...common.checks import choose
 from ...common.messages import InputError, flag, say
 from ...common.network_id import ANCHORS, NetworkId
 from ...common.settings import Settings
-from ...data.loading import with_card
 from ...data.pairs import Data
 from ...options.data import DataOptions
 from ...options.declaring import takes
 from ...pages.advice import Advice, advise
 from ...pages.result import Page, Result, Section, settings_section
 from ...pages.tables import readable
+from ...pairs.loading import with_card
 from ...runner.running import mlflow_advice, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.contributions import METRICS, contributions, interactions, set_contributions

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .choosing import expected_errors, usual_margin
-from .images import Graded
+from .images import Stratified
 from ...methods.head import fitted_rows, last_linear
 from ...methods.jobs import Job
 from ...training.evaluation import predict
@@ -21,39 +21,53 @@ from ...training.evaluation import predict
 __all__ = ['balanced_shift', 'worst_group_shift', 'set_bias']
 
 # %% ../../../nbs/api/commands/repair/bias.ipynb #d13ff7e2
-def balanced_shift(scores: np.ndarray, val: Graded) -> np.ndarray:
-    "What to add to each class's score."
+_PENALTY = 1e-3  # on the square of a shift, which keeps it finite where the held-out images are all right
+
+
+def balanced_shift(scores: np.ndarray, held_out: Stratified) -> np.ndarray:
+    "What to add to each class's score, for the lowest balanced cross-entropy."
     from scipy.optimize import minimize
     from scipy.special import log_softmax
 
-    truth, weights = np.eye(scores.shape[1])[val.images.labels], val.weights
+    truth = np.eye(scores.shape[1])[held_out.images.labels]
+    weights = held_out.weights
 
-    def loss(shift: np.ndarray) -> tuple[float, np.ndarray]:
+    def loss_and_gradient(shift: np.ndarray) -> tuple[float, np.ndarray]:
         logs = log_softmax(scores + shift, 1)
-        return 1e-3 * shift @ shift - weights @ (truth * logs).sum(1), 2e-3 * shift + weights @ (np.exp(logs) - truth)
+        loss = _PENALTY * shift @ shift - weights @ (truth * logs).sum(1)
+        return loss, 2 * _PENALTY * shift + weights @ (np.exp(logs) - truth)
 
-    return minimize(loss, np.zeros(scores.shape[1]), jac=True).x
+    return minimize(loss_and_gradient, np.zeros(scores.shape[1]), jac=True).x
 
 # %% ../../../nbs/api/commands/repair/bias.ipynb #a967512b
-def worst_group_shift(scores: np.ndarray, val: Graded) -> np.ndarray:
-    "What to add to each class's score."
+_SHARPNESS = 200  # of a maximum that is smooth to half a point
+
+
+def worst_group_shift(scores: np.ndarray, held_out: Stratified) -> np.ndarray:
+    "What to add to each class's score, for the lowest expected error of the worst stratum."
     from scipy.optimize import minimize
     from scipy.special import logsumexp
 
-    strata, margin = np.unique(val.strata, return_inverse=True)[1], usual_margin(scores)
-    weights = val.weights / np.bincount(strata, val.weights)[strata]
+    strata = np.unique(held_out.strata, return_inverse=True)[1]
+    weights = held_out.weights / np.bincount(strata, held_out.weights)[strata]
+    margin = usual_margin(scores)
 
     def worst(shift: np.ndarray) -> float:
-        errors = np.bincount(strata, weights * expected_errors(scores + margin * shift, val.images.labels, margin))
-        return logsumexp(200 * errors) / 200 + 1e-3 * shift @ shift  # a maximum that is smooth to half a point
+        errors = expected_errors(scores + margin * shift, held_out.images.labels, margin)
+        return logsumexp(_SHARPNESS * np.bincount(strata, weights * errors)) / _SHARPNESS + _PENALTY * shift @ shift
 
     return margin * minimize(worst, np.zeros(scores.shape[1])).x
 
 # %% ../../../nbs/api/commands/repair/bias.ipynb #e3317a61
-def set_bias(job: Job, network: nn.Sequential, val: Graded, rule: Callable[[np.ndarray, Graded], np.ndarray]) -> None:
-    "Shift the bias of the head in place, if the network has one and `val` has every class."
-    head, scores = last_linear(network, job.classes), predict(network, val.images, job.precision).astype(float)
-    if head is None or not np.isfinite(scores).all() or len(set(val.images.labels)) < job.classes:
+def set_bias(
+    job: Job, network: nn.Sequential, held_out: Stratified, rule: Callable[[np.ndarray, Stratified], np.ndarray]
+) -> None:
+    "Shift the bias of the head in place, if the network has one and the held-out images have every class."
+    head = last_linear(network, job.classes)
+    scores = predict(network, held_out.images, job.precision).astype(float)
+    if head is None or not np.isfinite(scores).all() or len(set(held_out.images.labels)) < job.classes:
         return
-    shift, bias = rule(scores, val), fitted_rows(network, head).bias.data
-    bias += torch.from_numpy(np.diff(shift) if len(bias) == 1 else shift).to(bias)
+    shift = rule(scores, held_out)
+    bias = fitted_rows(network, head).bias.data
+    one_logit = len(bias) == 1
+    bias += torch.from_numpy(np.diff(shift) if one_logit else shift).to(bias)

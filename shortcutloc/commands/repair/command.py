@@ -14,113 +14,124 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch import nn
 
-from .duration import repair_seconds
 from .examples import kept_examples
+from .figures import plot_repair
 from .options import RepairOptions
 from .run import RepairNotes, RepairRun, check_repair
 from shortcutloc.commands.repair.verdict import (
     effect_lead,
     effect_section,
+    input_warnings,
+    is_seen,
     others_lead,
-    plot_repair,
     repair_verdict,
-    repair_warnings,
     score_section,
 )
-from ...common.messages import say
+from ...common.messages import flag, say
 from ...common.network_id import NetworkId
 from ...common.settings import Settings
-from ...cues.relied import capital
 from ...options.declaring import takes
-from ...options.training import seed_list
 from ...pages.result import Page, Result, Section, settings_section
 from ...pages.strips import plot_strips
 from ...pages.tables import readable
 from ...runner.running import mlflow_advice, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.contributions import percent
+from ...stats.estimates import cell, points
 from ...store.exports import export_files
 from ...store.folders import Call, Record, Run
-from ...store.migrations import upgraded_cuts
+from ...store.migrations import upgraded_repair
 from ...store.networks import as_original, rebuild, saved_network
 
 # %% auto #0
 __all__ = ['Repair', 'repair_of', 'repair']
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #d9987618
-def _score_name(record: Record) -> str:
-    names = {None: "balanced error", 0: "worst group's error", 1: "worst group's expected error"}
-    return names[record.metrics.get("seen")]  # type: ignore[index]
-
-# %% ../../../nbs/api/commands/repair/command.ipynb #8447b0b9
-def _block_section(record: Record, cuts: pd.DataFrame) -> Section:
-    verdicts = np.select(
-        [cuts["chosen"], cuts["remedy"] == "none", cuts["error"].isna(), ~cuts["helps"], cuts["near_best"]],
-        ["chosen", "the control", "the loss became NaN", "no clear gain", "not clearly worse than the best"],
-        "worse than the best",
+# %% ../../../nbs/api/commands/repair/command.ipynb #231c18ad
+def _block_section(cuts: pd.DataFrame, notes: RepairNotes, seen: bool) -> Section:
+    "The table of retrainings."
+    outcomes = np.select(
+        [cuts["chosen"], cuts["error"].isna(), ~cuts["near_best"], ~cuts["helps"]],
+        ["kept", "the loss became NaN", "worse than the best", "no clear gain"],
+        "not clearly worse than the best",
     )
     table = {"Remedy": cuts["remedy"], "From block": cuts["block"], "Layers": cuts["layers"]}
-    table |= {capital(_score_name(record)): cuts["error"].map(percent), "Outcome": verdicts}
-    table |= {"Balanced test error": cuts["test_error"].map(percent)} if cuts["test_error"].notna().any() else {}
-    title = "Short trials" if record.settings.get("trials") else "Retrainings"
-    return Section(f"{title}, on {RepairNotes.of(record).chosen_on}", table=pd.DataFrame(table))
+    table |= {f"Held-out {notes.score}": cuts["error"].map(percent), "Outcome": outcomes}
+    if cuts["reliance"].notna().any():
+        table["Reliance (points)"] = [
+            cell(points(row.reliance), row.reliance_low, row.reliance_high, 0) for row in cuts.itertuples()
+        ]
+    if cuts["test_error"].notna().any() and not seen:
+        table["Balanced test error"] = cuts["test_error"].map(percent)
+    text = f"The held-out error is on {notes.held_out}. It serves to choose a block, and is no figure to report."
+    return Section("Retrainings", text, pd.DataFrame(table), detail=len(cuts) == 1)
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #202a63b2
+# %% ../../../nbs/api/commands/repair/command.ipynb #927ec81a
 _TRAINED_ON = {"swaps": "swaps", "groups": "balanced groups", "both": "swaps, with rare groups drawn more often"}
 
 
-def _retrained(record: Record, cuts: pd.DataFrame) -> str:
-    chosen, best = cuts[cuts["chosen"]].iloc[0], cuts.loc[cuts["error"][cuts["remedy"] != "none"].idxmin()]
-    kept = f"From block {chosen['block']} on" if chosen["block"] else "Every block"
-    errors = f"from {percent(record.metrics['error_before'])} to {percent(record.metrics['error'])}"
-    text = f"{kept}, on {_TRAINED_ON.get(chosen['remedy'], 'clean images')}."
-    text += f" On {RepairNotes.of(record).chosen_on}, the {_score_name(record)} goes {errors}."
-    rival = f" The remedy {best['remedy']} from block {best['block']} gave {percent(best['error'])}"
-    rival += f" against {percent(chosen['error'])}, which is not clearly lower."
-    return text + rival * bool(best["error"] < chosen["error"])
+def _about_retraining(cuts: pd.DataFrame, notes: RepairNotes) -> str:
+    "One or two sentences on the retraining that was kept."
+    kept = cuts[cuts["chosen"]].iloc[0]
+    blocks = f"From block {kept['block']} on" if kept["block"] else "Every block"
+    sentences = [f"{blocks}, on {_TRAINED_ON.get(kept['remedy'], 'clean images')}."]
+    if len(cuts) > 1:
+        sentences.append(f"Of {len(cuts)} retrainings, {notes.held_out} chose this one.")
+    return " ".join(sentences)
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #c46eb831
-def _seen_warnings(record: Record, cuts: pd.DataFrame) -> list[str]:
-    if not record.metrics.get("seen") or cuts.empty:
-        return []
-    text = "The original has probably trained on the images that chose the remedy, which weakens the choice."
-    if record.networks and (cuts["remedy"] == "none").any():
-        text += " The remedy did not clearly beat the original there, only a plain retraining."
-    return [f"{text} Give a validation split that it has not seen, beside the test split."]
-
-# %% ../../../nbs/api/commands/repair/command.ipynb #98ba8329
-def _declined(record: Record, cuts: pd.DataFrame) -> str:
+# %% ../../../nbs/api/commands/repair/command.ipynb #467d527f
+def _why_no_model(cuts: pd.DataFrame, notes: RepairNotes, before: float) -> str:
+    "The sentences under that heading. `before` is the original's held-out error."
     if cuts.empty:
         return "No remedy fits what was found, so there is no new model."
-    if "error_rejected" in record.metrics:
-        error = f"{_score_name(record)} was {percent(record.metrics['error_rejected'])}"
-        return f"A short trial helped, but after the whole retraining the {error}. So there is no new model."
-    found = f"No retraining lowers the original's {_score_name(record)} of {percent(record.metrics['error_before'])}"
+    if cuts["error"].isna().all():
+        return f"The retraining's loss became NaN, so there is no new model. Lower {flag('lr')}."
+    found = f"No retraining lowers the original's {notes.score} of {percent(before)} by more than noise"
     causes = "It may not rely on this cue, it may know those images by heart, or they or the epochs may be too few"
-    return f"{found} by more than noise, on {RepairNotes.of(record).chosen_on}. So there is no new model. {causes}."
+    return f"{found}, on {notes.held_out}. So there is no new model. {causes}."
 
-
+# %% ../../../nbs/api/commands/repair/command.ipynb #1adf7888
 def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> dict[str, str]:
-    figures = {"Found": found} if (found := RepairNotes.of(record).found) else {}
-    figures |= effect_lead(effects) if len(effects) else {}
+    "The report's opening, by headings."
+    notes = RepairNotes(**record.details)
+    figures = {"Found": notes.found} if notes.found else {}
+    if len(effects):
+        figures |= effect_lead(effects, retrained=bool(record.networks))
     if not record.networks:
-        return {"Not repaired": _declined(record, cuts)} | figures
-    unmeasured = "Not measured", "This run has no test of its reliance. Repeat its command to get one."
-    heading, verdict = repair_verdict(effects) if len(effects) else unmeasured
-    return {heading: verdict} | figures | {"Retrained": _retrained(record, cuts)}
+        return {"Not repaired": _why_no_model(cuts, notes, record.metrics["error_before"])} | figures
+    heading, verdict = "Not measured", "This run has no test of its reliance. Repeat its command to get one."
+    if len(effects):
+        heading, verdict = repair_verdict(effects, len(record.classes), edited=not record.settings.skew.by_attribute)
+    return {heading: verdict} | figures | {"Retrained": _about_retraining(cuts, notes)}
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #fd2b6c4a
+# %% ../../../nbs/api/commands/repair/command.ipynb #c5aa5ceb
+_PICTURES = {
+    "examples": (
+        "Before and after",
+        "Held-out images of the kind that the first row names, drawn at random. Bright is evidence for the answer.",
+    ),
+    "cue": (
+        "What it was taught to ignore",
+        "The difference between these rows. If that is a real feature of the class, keep the original.",
+    ),
+}
+_LIMITS = (
+    "Intervals cover the test sample, for these very networks. The head's bias may be set on the held-out images, and "
+    "DFR refits the last layer there. With no split, the reliance is measured on those same images. "
+    "A repair removes one cue, and another shortcut may remain."
+)
+
+# %% ../../../nbs/api/commands/repair/command.ipynb #d7aa3c58
 @dataclass(frozen=True, repr=False)
 class Repair(Result):
     "The result of `repair`."
 
     _names = "effects.csv others.csv cuts.csv scores.csv groups.csv seeds.csv repair.png examples.png cue.png"
     _names += " model/model.safetensors model/config.json model/preprocessor_config.json"
-    cuts: pd.DataFrame  # `error` is on the validation images
+    cuts: pd.DataFrame  # `error` is on the held-out images
     scores: pd.DataFrame  # a row for each test set and network
     groups: pd.DataFrame  # with each network's accuracy
     seeds: pd.DataFrame
-    effects: pd.DataFrame  # the reliance, the worst group and the cost, on held-out images
+    effects: pd.DataFrame  # the reliance, the worst group and the cost
     others: pd.DataFrame  # of a multi-label model: what became of its other findings
     run_id: str
     settings: Settings
@@ -132,105 +143,106 @@ class Repair(Result):
     @property
     def model(self) -> nn.Sequential | None:
         "The repaired network, on the CPU and in eval mode. None if no retraining helps."
-        return self._model if self._model is not None or not self._record.networks else rebuild(self._run, NetworkId())
+        if self._model is None and self._record.networks:
+            return rebuild(self._run, NetworkId())
+        return self._model
 
     def plot(self) -> Figure:
-        return plot_repair(self.cuts, self._record.metrics["error_before"], self.scores, _score_name(self._record))
+        "The reliance that each retraining leaves, and the errors on unseen test images."
+        scores = None if is_seen(self.effects) else self.scores
+        return plot_repair(self.cuts, scores, self._record.metrics, RepairNotes(**self._record.details).score)
 
     def _pictures(self) -> dict[str, Figure]:
         return {name: plot_strips(strips) for name, strips in kept_examples(self._run).items()}
 
-    def _others_shown(self) -> pd.DataFrame:
-        return readable(self.others.rename(columns=lambda name: re.sub("^change", "auc_change", name)))
-
-    def _groups_shown(self) -> pd.DataFrame:
-        return readable(
-            self.groups.rename(columns={"original": "before", "repaired": "after"}), "before", "after", "dfr"
-        )
+    def _tables(self) -> dict[str, Section]:
+        "The tables that a reader sees, by the names of their files."
+        sections = {}
+        seen = is_seen(self.effects)
+        if len(self.effects):
+            sections["effects"] = effect_section(self.effects)
+        if len(self.others):
+            others = self.others.rename(columns=lambda name: re.sub("^change", "auc_change", name))
+            sections["others"] = Section("Other findings", table=readable(others))
+        if not seen:
+            sections["scores"] = score_section(self.scores)
+            sections["groups"] = _group_section(self.groups)
+        sections["cuts"] = _block_section(self.cuts, RepairNotes(**self._record.details), seen)
+        return {name: section for name, section in sections.items() if section.table is not None and len(section.table)}
 
     def _page(self) -> Page:
         lead = _lead(self._record, self.cuts, self.effects) | others_lead(self.others)
-        seeds = "All else on this page is of the seed with the lowest validation error."
         sections = [Section(*_PICTURES[name], figure=figure) for name, figure in self._pictures().items()]
-        sections += [effect_section(self.effects)] if len(self.effects) else []
-        sections += [Section("Other findings", table=self._others_shown())] * (len(self.others) > 0)
-        sections += [Section("", figure=self.plot()), score_section(self.scores)]
-        sections += [_block_section(self._record, self.cuts)] if len(self.cuts) else []
-        sections += [Section("Accuracy by group", table=self._groups_shown(), detail=len(self.groups) > 12)]
-        sections += [Section("Seeds", seeds, readable(self.seeds))] if len(self.seeds) > 1 else []
-        sections += [
-            Section("Limits", _READING, detail=True),
-            settings_section(self.settings, self._record.notes),
-        ]
+        if len(self.cuts):
+            sections.append(Section("", figure=self.plot()))
+        sections += self._tables().values()
+        if len(self.seeds) > 1:
+            about = "All else on this page is of the seed with the lowest held-out error."
+            sections.append(Section("Seeds", about, readable(self.seeds.dropna(axis=1, how="all"))))
+        sections += [Section("Limits", _LIMITS, detail=True), settings_section(self.settings, self._record.notes)]
         return Page(f"Repair of {title_of(self.settings)}", lead, self.warnings, sections, manual="repairing")
 
     def _files(self) -> dict[str, Any]:
-        tables = {f"{name}.csv": getattr(self, name) for name in ("cuts", "scores", "groups", "seeds")}
-        tables |= {f"{name}.csv": table for name in ("effects", "others") if len(table := getattr(self, name))}
-        tables |= {"scores.tex": score_section(self.scores).table, "groups.tex": self._groups_shown()}
-        tables |= {"cuts.tex": _block_section(self._record, self.cuts).table} if len(self.cuts) else {}
-        tables |= {"effects.tex": effect_section(self.effects).table} if len(self.effects) else {}
-        tables |= {"others.tex": self._others_shown()} if len(self.others) else {}
-        saved = saved_network(self._run, NetworkId()) if self._record.networks else None
-        model = export_files(as_original(saved), saved.card) if saved else {}
-        figures = {f"{name}.png": figure for name, figure in ({"repair": self.plot()} | self._pictures()).items()}
-        return tables | figures | {f"model/{name}": content for name, content in model.items()}
+        files: dict[str, Any] = {f"{name}.csv": getattr(self, name) for name in ("cuts", "scores", "groups", "seeds")}
+        files |= {f"{name}.csv": getattr(self, name) for name in ("effects", "others") if len(getattr(self, name))}
+        files |= dict.fromkeys(["scores.tex", "groups.tex"])  # unless the reader is shown them
+        files |= {f"{name}.tex": section.table for name, section in self._tables().items()}
+        files |= {f"{name}.png": figure for name, figure in ({"repair": self.plot()} | self._pictures()).items()}
+        if self._record.networks:
+            saved = saved_network(self._run, NetworkId())
+            files |= {
+                f"model/{name}": content for name, content in export_files(as_original(saved), saved.card).items()
+            }
+        return files
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #84bc706f
-_PICTURES = {
-    "examples": (
-        "Before and after",
-        "Test images of the kind that the first row names, drawn at random. Bright is evidence for the answer.",
-    ),
-    "cue": (
-        "What it was taught to ignore",
-        "The difference between these rows. If that is a real feature of the class, keep the original.",
-    ),
-}
-_READING = (
-    "Intervals cover the test sample, for these very networks. On images that the original has seen, its "
-    "groups may include ones made by swaps. The head's bias may be set on the held-out images, which flatters their "
-    "error a little, and DFR refits the last layer there. "
-    "A repair removes one cue, and another shortcut may remain."
-)
+# %% ../../../nbs/api/commands/repair/command.ipynb #cb462240
+_MOST_ROWS = 12  # in a notebook or a terminal
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #601c4eba
-def _confirmed(record: Record, effects: pd.DataFrame) -> bool | None:
-    if "seen" not in record.metrics or effects.empty:
-        return None
-    gains = effects.query("measure == 'worst group accuracy' and network == 'repaired'")["change_low"] > 0
-    return bool(gains.any() or (effects["measure"] == "seen").any())
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #278c4cf5
+def _group_section(groups: pd.DataFrame) -> Section:
+    "The accuracy of each network in each group."
+    edited = bool(groups["edited"].any())
+    table = groups.drop(columns=["edited", "seen"]).rename(columns={"original": "before", "repaired": "after"})
+    title = "Accuracy on edited images, by class and cue" if edited else "Accuracy by group"
+    return Section(title, table=readable(table, "before", "after", "dfr"), detail=edited or len(groups) > _MOST_ROWS)
+
+# %% ../../../nbs/api/commands/repair/command.ipynb #47317585
 def repair_of(call: Call, model: Any = None) -> Repair:
     "The result of finished runs. The user's own network needs its `model` again."
     seeds = RepairRun.table(call.done)
     best = seeds.sort_values("error", kind="stable").index[0]
     run = call.runs[best]
-    record, scores = run.record, run.table("scores")
+    record = run.record
+    tables = {name: run.table(name) for name in ("cuts", "scores", "groups")}
+    for name in ("effects", "others"):
+        tables[name] = run.table(name) if (run.folder / f"{name}.csv").exists() else pd.DataFrame()
+    tables = upgraded_repair(tables, record.settings)
+    tables["cuts"] = tables["cuts"].astype(dict.fromkeys(["helps", "near_best", "chosen"], bool))
+    warnings = [*call.warnings, *RepairNotes(**record.details).warnings]
+    warnings += input_warnings(tables["scores"], record.classes, record.settings.normalize)
     can_build = record.networks and (model is not None or not record.own_model)
-    groups = run.table("groups")
-    effects, others = (
-        run.table(name) if (run.folder / f"{name}.csv").exists() else pd.DataFrame() for name in ("effects", "others")
+    return Repair(
+        cuts=tables["cuts"],
+        scores=tables["scores"],
+        groups=tables["groups"],
+        seeds=seeds,
+        effects=tables["effects"],
+        others=tables["others"],
+        run_id=seeds["run_id"][best],
+        settings=record.settings,
+        warnings=warnings,
+        _run=run,
+        _record=record,
+        _model=rebuild(run, NetworkId(), model) if can_build else None,
     )
-    cuts = run.table("cuts").astype(dict.fromkeys(["helps", "near_best", "chosen"], bool))
-    cuts = upgraded_cuts(cuts, record.settings.skew.paired)
-    warnings = [*call.warnings, *_seen_warnings(record, cuts), *RepairNotes.of(record).warnings]
-    warnings += repair_warnings(scores, record.classes, record.settings.normalize, _confirmed(record, effects))
-    tables = cuts, scores, groups, seeds, effects, others
-    network = rebuild(run, NetworkId(), model) if can_build else None
-    return Repair(*tables, seeds["run_id"][best], record.settings, warnings, run, record, network)
 
-# %% ../../../nbs/api/commands/repair/command.ipynb #65bd060c
+# %% ../../../nbs/api/commands/repair/command.ipynb #ce98e977
 @takes(RepairOptions)
 def repair(options: RepairOptions) -> Repair:
-    "Audit a trained network, try the remedies that fit, and keep the best. The original stays as it is."
+    "Retrain a trained network to do without a cue: the one that you name, or that an audit finds. The original stays."
     check_repair(options)
-    say(repr(setup := Setup(options, RepairRun.as_found)))
-    left = sum(not RepairRun(setup, options).run(seed).finished for seed in seed_list(options.seeds))
-    if left and (minutes := repair_seconds(setup, left) / 60) >= 2:
-        say(f"This takes about {minutes:,.0f} minutes, less what an earlier try has kept.")
-    (kind,) = RepairRun.plan(setup, options)
+    (kind,) = RepairRun.plan(Setup(options, RepairRun.as_found), options)
+    say(repr(kind.setup))
     call = run_plan([kind])
     result = repair_of(call, kind.setup.model)._showing(kind.setup.data, options)
     return result._with_advice(mlflow_advice(kind.setup, call))

@@ -16,70 +16,74 @@ import pandas as pd
 import torch
 from torch import nn
 
-from .effects import Outputs
+from .effects import ORIGINAL, REPAIRED, Outputs, about_group
+from .images import AS_IT_IS, RepairImages
 from ...common.files import atomic
 from ...common.messages import InputError
-from ...cues.concepts import SHOWN
+from ...cues.kinds.groups import SHOWN
 from ...data.pairs import Data, Images
 from ...data.splitting import in_turns
-from ...data.swaps import Move, fresh_pairs
 from ...pages.strips import Strip, as_seen, heat_of, overlaid
-from ...runner.scoring import EXAMPLES, grouped_images
+from ...runner.scoring import EXAMPLES
 from ...store.folders import Run
 
 # %% auto #0
 __all__ = ['before_and_after', 'removed_cue', 'keep_examples', 'kept_examples']
 
-# %% ../../../nbs/api/commands/repair/examples.ipynb #e923be64
-def _weakest(data: Data, outputs: Mapping[str, np.ndarray]) -> np.ndarray:
-    images, scores = grouped_images(data, outputs)
-    groups = pd.Series(scores.argmax(1) == images.labels).groupby(images.groups).mean().nsmallest(2).index
-    rows = np.flatnonzero(np.isin(images.groups, groups))
+# %% ../../../nbs/api/commands/repair/examples.ipynb #53aca6ed
+def _weakest(images: Images, scores: np.ndarray) -> np.ndarray:
+    "The positions of a few images of the two groups in which these scores are most often wrong."
+    accuracies = pd.Series(scores.argmax(1) == images.labels).groupby(images.groups).mean()
+    rows = np.flatnonzero(np.isin(images.groups, accuracies.nsmallest(2).index))
     return rows[in_turns(images.groups[rows], SHOWN)]
 
 # %% ../../../nbs/api/commands/repair/examples.ipynb #05cd1163
 def _answers(name: str, network: nn.Module, images: Images, said: Sequence[str]) -> Strip:
+    "The images under the network's heat maps, with what it `said` below each."
     strip = as_seen(name, images)
     with contextlib.suppress(InputError, RuntimeError):
         strip = overlaid(name, strip, heat_of(network, images))
     return strip._replace(captions=said)
 
-# %% ../../../nbs/api/commands/repair/examples.ipynb #f7752d02
+# %% ../../../nbs/api/commands/repair/examples.ipynb #9798fe94
 def before_and_after(
-    data: Data, networks: Mapping[str, nn.Module], outputs: Outputs, swapped: Images | None = None
+    data: Data, images: RepairImages, networks: Mapping[str, nn.Module], outputs: Outputs
 ) -> list[Strip]:
-    "Test images, and each network's answers and heat maps."
-    shown = {
-        name: (swapped, each["counter"]) if swapped else grouped_images(data, each) for name, each in outputs.items()
-    }
-    rows = in_turns(swapped.labels, SHOWN) if swapped else _weakest(data, outputs["original"])
-    images = shown["original"][0][rows]
-    captions = [f"is {data.classes[label]}" for label in images.labels]
-    strips = [as_seen("with another class's cue" if swapped else "weakest groups", images)._replace(captions=captions)]
-    for name, title in {"original": "before", "repaired": "after"}.items():
-        said = shown[name][1][rows].argmax(1)
-        texts = [f"{'✓' if each == y else '✗'} says {data.classes[each]}" for each, y in zip(said, images.labels)]
-        strips.append(_answers(title, networks[name], images, texts))
+    "Test images, and below them each network's answers and heat maps."
+    if "counter" in images.tests and (images.tests_seen or not images.groups):
+        name, title = "counter", "with another class's cue"
+        rows = in_turns(images.tests[name].images.labels, SHOWN)
+    else:
+        name, title = AS_IT_IS, "seen in training" if images.tests_seen else "weakest groups"
+        rows = _weakest(images.tests[name].images, outputs[ORIGINAL][name])
+    shown = images.tests[name].images[rows]
+    strips = [as_seen(title, shown)._replace(captions=[f"is {data.classes[label]}" for label in shown.labels])]
+    for network, when in {ORIGINAL: "before", REPAIRED: "after"}.items():
+        said = outputs[network][name][rows].argmax(1)
+        marks = np.where(said == shown.labels, "✓", "✗")
+        captions = [f"{mark} says {data.classes[answer]}" for mark, answer in zip(marks, said)]
+        strips.append(_answers(when, networks[network], shown, captions))
     return strips
 
-# %% ../../../nbs/api/commands/repair/examples.ipynb #f977f093
-def removed_cue(data: Data, outputs: Mapping[str, np.ndarray], moves: Sequence[Move] = ()) -> list[Strip]:
-    "The `outputs` are the original's, which pick the class whose groups are shown. `moves` are those of the remedy."
-    if data.paired or moves:
-        rows, test = in_turns(data.test.clean.labels, SHOWN), data.test
-        usual = (replace(test.clean, paint=None) if data.moves else test.fully_skewed)[rows]
-        other = (test.counter or test.clean)[rows] if data.paired else fresh_pairs(usual, moves, sources=test.clean)
-        aspects, captions = usual.source.aspects, [data.classes[label] for label in other.labels]
-        first = Strip("usual", usual.pixels(), aspects[usual.rows])
-        return [first, Strip("with another cue", other.pixels(), aspects[other.rows], captions)]
-    train = data.train.clean
-    label = data.test.clean.labels[_weakest(data, outputs)[0]]
-    train = train[train.labels == label]
-    if data.inferred:  # the clearest first
-        train = train[np.argsort(-data.listing.table["margin"][train.rows].to_numpy(), kind="stable")]
-    names = [f"{data.classes[label]} with {value}" for value in [*data.attributes, "none"]]
-    values = pd.Series(train.attributes).value_counts().index[:4]
-    return [Strip.of(names[value], train[train.attributes == value][:SHOWN]) for value in values]
+# %% ../../../nbs/api/commands/repair/examples.ipynb #51efcd0b
+_GROUPS_SHOWN = 4
+
+
+def removed_cue(data: Data, images: RepairImages, outputs: Outputs) -> list[Strip]:
+    "Two versions of some test images, or else the groups of the class on which the original is weakest."
+    if data.paired:
+        rows = in_turns(data.test.clean.labels, SHOWN)
+        usual = (replace(data.test.clean, paint=None) if data.cue else data.test.fully_skewed)[rows]
+        other = (data.test.counter or data.test.clean)[rows]
+        captions = [data.classes[label] for label in other.labels]
+        return [Strip.of("usual", usual), Strip.of("with another cue", other)._replace(captions=captions)]
+    test = images.tests[AS_IT_IS].images
+    label = test.labels[_weakest(test, outputs[ORIGINAL][AS_IT_IS])[0]]
+    train = images.train[images.train.images.labels == label]
+    clearest = train.images if train.trust is None else train.images[np.argsort(-train.trust, kind="stable")]
+    values = pd.Series(clearest.attributes).value_counts().index[:_GROUPS_SHOWN]
+    names = [about_group(label, value, data.classes, images.groups) for value in values]
+    return [Strip.of(name, clearest[clearest.attributes == value][:SHOWN]) for name, value in zip(names, values)]
 
 # %% ../../../nbs/api/commands/repair/examples.ipynb #d0e7690b
 def keep_examples(run: Run, figures: Mapping[str, Sequence[Strip]]) -> None:

@@ -9,11 +9,25 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from ...options.declaring import at_least, one_of, option
+from ...common.messages import InputError
+from ...options.declaring import one_of, option
 from ...options.training import SettingOptions
 
 # %% auto #0
-__all__ = ['RepairOptions']
+__all__ = ['ALL_BLOCKS', 'RepairOptions']
+
+# %% ../../../nbs/api/commands/repair/options.ipynb #f65034fa
+ALL_BLOCKS = "all"
+
+
+def _block_or_all(value: Any, what: str) -> int | str:
+    "A block's number, or `all`."
+    text = str(value).strip().casefold()
+    if text == ALL_BLOCKS:
+        return ALL_BLOCKS
+    if not text.isdecimal():
+        raise InputError(f"{what} is the number of a block, from 0, or {ALL_BLOCKS}, and not {value!r}.")
+    return int(text)
 
 # %% ../../../nbs/api/commands/repair/options.ipynb #6a19da2e
 @dataclass
@@ -26,7 +40,12 @@ class RepairOptions(SettingOptions):
     seeds: int | Iterable[int] = 1
     remedy: str = option(
         "auto",
-        "Train on swaps, on balanced groups, or both. auto tries those that fit the audit's findings.",
+        "Train on swaps, on balanced groups, or both. auto takes the one that fits the cue.",
         one_of("auto", "swaps", "groups", "both"),
     )
-    from_block: int | None = option(None, "The first block to retrain. Default: the best of a few.", at_least(0))
+    from_block: int | str | None = option(
+        None,
+        "The first block to retrain, or all to retrain from each in turn. "
+        "Default: the middle one, or all for a network of under a million weights.",
+        _block_or_all,
+    )

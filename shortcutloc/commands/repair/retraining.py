@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,18 +27,26 @@ from ...training.loop import Batch, Objective
 __all__ = ['first_blocks', 'retrain_from', 'dfr_of']
 
 # %% ../../../nbs/api/commands/repair/retraining.ipynb #3b304520
+_MOST_FITTED = 20_000  # images, which is many times the head's weights
+_LEAST_FITTED = 2000  # below this, images are drawn up to three times
+
+
 def _refit(job: Job, network: nn.Sequential, head: nn.Linear, strata: np.ndarray) -> None:
-    rng, members = rng_for(job.seed, "head"), [np.flatnonzero(strata == each) for each in np.unique(strata)]
-    rows = np.sort(np.concatenate([rng.permutation(each)[: 20_000 // len(members) + 1] for each in members]))
-    images, draws = job.images[rows], int(np.clip(2000 // len(rows), 1, 3))
+    "Fit the head in place on the job's images, with each stratum weighing the same."
+    rng = rng_for(job.seed, "head")
+    members = [np.flatnonzero(strata == stratum) for stratum in np.unique(strata)]
+    rows = np.sort(np.concatenate([rng.permutation(own)[: _MOST_FITTED // len(members) + 1] for own in members]))
+    images = job.images[rows]
+    draws = int(np.clip(_LEAST_FITTED // len(rows), 1, 3))
     features = np.vstack([head_features(job, network, head, images, derive_seed(job.seed, n)) for n in range(draws)])
-    if np.isfinite(features).all():
-        weights, scale = even_weights(strata[rows]), features.std(0)
-        weights = np.tile(weights / weights.mean() / draws, draws)
-        scale[scale < 1e-6] = np.inf  # a feature that never varies gets no weight
-        refit_head(
-            fitted_rows(network, head), features, np.tile(images.labels, draws), scale, weights=weights, max_iter=500
-        )
+    if not np.isfinite(features).all():
+        return
+    weights = even_weights(strata[rows])
+    weights = np.tile(weights / weights.mean() / draws, draws)
+    scale = features.std(0)
+    scale[scale < 1e-6] = np.inf  # a feature that never varies gets no weight
+    labels = np.tile(images.labels, draws)
+    refit_head(fitted_rows(network, head), features, labels, scale, weights=weights, max_iter=500)
 
 # %% ../../../nbs/api/commands/repair/retraining.ipynb #f93d3f4f
 class _AfterFrozen(Objective):
@@ -47,7 +54,8 @@ class _AfterFrozen(Objective):
 
     def __init__(self, first: int, original: Callable[[], nn.Sequential]) -> None:
         super().__init__()
-        self.first, self.original = first, cache(lambda: original().eval())
+        self.first = first
+        self.original = cache(lambda: original().eval())
 
     def forward(self, network: Any, batch: Batch) -> Tensor:
         network[: self.first].eval()
@@ -65,17 +73,21 @@ def first_blocks(network: nn.Sequential) -> list[int]:
     return [index for index, block in enumerate(network) if list(block.parameters())][::-1]
 
 # %% ../../../nbs/api/commands/repair/retraining.ipynb #7371b326
+_UNEVEN = 1.25  # Strata that differ less in size are not drawn by weight, so each image comes once an epoch
+
+
 def retrain_from(job: Job, block: int, strata: np.ndarray, weights: np.ndarray | None = None) -> nn.Sequential:
     "A copy of the job's network, with the blocks from `block` on retrained on the job's images."
     network = job.network()
     head = last_linear(network, job.classes)
-    if more := head is None or {*network[block:].parameters()} != {*head.parameters()}:
+    only_the_head = head is not None and set(network[block:].parameters()) == set(head.parameters())
+    if not only_the_head:
         sizes = np.unique(strata, return_counts=True)[1]
-        if weights is None and sizes.max() > 1.25 * sizes.min():  # else each image once an epoch
+        if weights is None and sizes.max() > _UNEVEN * sizes.min():
             weights = even_weights(strata)
         only = range(block, len(network))
         job.train(network, objective=_AfterFrozen(block, job.network), weights=weights, only=only, phase="initial")
-    if head is not None and not (more and is_large(network)):
+    if head is not None and (only_the_head or not is_large(network)):
         _refit(job, network, head, strata)
     return network.eval()
 
@@ -83,7 +95,8 @@ def retrain_from(job: Job, block: int, strata: np.ndarray, weights: np.ndarray |
 def dfr_of(job: Job, held_out: Images, strata: np.ndarray) -> nn.Sequential | None:
     "A copy of the job's network after DFR, if it has a linear head."
     network = job.network()
-    if (head := last_linear(network, job.classes)) is None or len(set(held_out.labels)) < job.classes:
+    head = last_linear(network, job.classes)
+    if head is None or len(set(held_out.labels)) < job.classes:
         return None
     sizes = np.unique(strata, return_counts=True)[1]
     refits = min(DFR.refits, 1 + round(5 * (sizes.max() / sizes.min() - 1)))

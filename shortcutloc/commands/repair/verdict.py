@@ -7,42 +7,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from ...common.messages import flag, some
-from ...pages.figures import COLOURS, panels
 from ...pages.result import Section
 from ...stats.contributions import percent
 from ...stats.estimates import SMALL_RELIANCE, Outcome, cell, points, span
 
 # %% auto #0
-__all__ = ['score_section', 'repair_verdict', 'effect_lead', 'others_lead', 'effect_section', 'repair_warnings', 'plot_repair']
+__all__ = ['NETWORK_TITLES', 'errors_by_set', 'score_section', 'is_seen', 'repair_verdict', 'effect_lead', 'others_lead',
+           'effect_section', 'input_warnings']
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #0a0ee55a
 _SETS = {
-    "clean": "clean, where the cue says nothing",
-    "balanced": "with all groups counted equally",
-    "skewed": "where the cue predicts the class",
-    "counter": "where the cue predicts a wrong class",
+    "clean": "pairs in which the cue says nothing",
+    "balanced": "untouched, with all groups counted equally",
+    "skewed": "pairs in which the cue predicts the class",
+    "counter": "pairs in which the cue predicts a wrong class",
+    "as it is": "untouched, as it is",
 }
-_NETWORKS = {"original": "Before", "repaired": "After", "dfr": "DFR"}
+NETWORK_TITLES = {"original": "Before", "repaired": "After", "dfr": "DFR"}
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #37b516d0
-def _errors(scores: pd.DataFrame) -> pd.DataFrame:
+def errors_by_set(scores: pd.DataFrame) -> pd.DataFrame:
+    "The balanced errors, with a row for each test set and a column for each network."
     return scores.pivot(index="test_set", columns="network", values="error").loc[scores["test_set"].unique()]
 
 
 def _after(scores: pd.DataFrame) -> pd.DataFrame:
+    "The repaired network's rows, by test set."
     return scores[scores["network"] == "repaired"].set_index("test_set")
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #acbdfe17
 def score_section(scores: pd.DataFrame) -> Section:
     "Before and after, on every test set."
-    errors, after = _errors(scores), _after(scores)
-    table = pd.DataFrame({title: errors[name].map(percent) for name, title in _NETWORKS.items() if name in errors})
+    errors, after = errors_by_set(scores), _after(scores)
+    table = pd.DataFrame({title: errors[name].map(percent) for name, title in NETWORK_TITLES.items() if name in errors})
     if len(after):
         table.insert(2, "Change (points)", after["change"].map(points))
         table.insert(3, "95% interval", list(map(span, after["change_low"], after["change_high"])))
@@ -51,51 +51,88 @@ def score_section(scores: pd.DataFrame) -> Section:
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #f5c019a6
 def _measure(effects: pd.DataFrame, name: str) -> pd.DataFrame:
+    "The rows of one measure, by network."
     return effects[effects["measure"] == name].set_index("network")
 
-# %% ../../../nbs/api/commands/repair/verdict.ipynb #f17eb411
-def _worst_group_verdict(effects: pd.DataFrame) -> tuple[str, str]:
-    worst = _measure(effects, "worst group accuracy")
-    if "repaired" in worst.index and worst["change_low"]["repaired"] > 0:
-        return "Better on its worst group", "That group is inferred, so this does not show which cue is gone."
-    why = " Images that the original has trained on can hide a gain." if len(_measure(effects, "seen")) else ""
-    return "Not shown to be repaired", f"The test images do not show that the worst group gains.{why}"
-
-# %% ../../../nbs/api/commands/repair/verdict.ipynb #c44a63c1
-def repair_verdict(effects: pd.DataFrame) -> tuple[str, str]:
-    "A heading and a sentence, for a network that was retrained."
-    if (cues := _measure(effects, "cue")["about"]).empty:
-        return _worst_group_verdict(effects)
-    cue, reliance, worst = (
-        cues.item(),
-        _measure(effects, "reliance"),
-        _measure(effects, "worst group accuracy")["value"],
-    )
-    if len(_measure(effects, "seen")) and len(swapped := _measure(effects, "swapped error")):
-        worst = 1 - swapped["value"]
+# %% ../../../nbs/api/commands/repair/verdict.ipynb #f7298b93
+def _why_reliance_stays(effects: pd.DataFrame, cue: str) -> str | None:
+    "A sentence, or None if the reliance is shown to fall."
+    reliance = _measure(effects, "reliance")
     if reliance.empty:
-        return "Not shown to be repaired", f"The held-out images cannot show whether a model relies on {cue}."
+        return f"The test images cannot show whether a model relies on {cue}."
     before, after = reliance.loc["original"], reliance.loc["repaired"]
     if before["outcome"] != Outcome.SHOWN.value:
-        return "Not repaired", f"The held-out images do not show that the original relies on {cue}."
+        return f"The test images do not show that the original relies on {cue}."
     if not after["change_high"] < 0 or abs(after["value"]) >= abs(before["value"]):
-        return "Not repaired", f"The new model is not shown to rely less than the original on {cue}."
-    if worst["repaired"] <= worst["original"]:
-        return "Not repaired", f"The new model relies less on {cue}, but its worst group is no better."
+        return f"The new model is not shown to rely less than the original on {cue}."
+    return None
+
+# %% ../../../nbs/api/commands/repair/verdict.ipynb #ec2f8f5e
+def _what_is_left(effects: pd.DataFrame, cue: str) -> tuple[str, str]:
+    "A heading and a sentence, for a reliance that is shown to fall."
+    reliance = _measure(effects, "reliance")
+    before, after = reliance.loc["original"], reliance.loc["repaired"]
     if after["outcome"] == Outcome.SMALL.value:
         return "Repaired", f"Under {100 * SMALL_RELIANCE:.0f} points are left of the reliance on {cue}."
-    if after["outcome"] == Outcome.SHOWN.value and after["value"] * before["value"] < 0:
+    if after["outcome"] != Outcome.SHOWN.value:
+        left = points(max(abs(after["low"]), abs(after["high"])))
+        return "Repaired, at least partly", f"The new model relies less on {cue}. Up to {left} points may be left."
+    if after["value"] * before["value"] < 0:
         sizes = f"{points(abs(after['value']))} points the other way, where it was {points(abs(before['value']))}"
         return "Repaired, with an overshoot", f"The reliance on {cue} is now {sizes}."
-    if after["outcome"] == Outcome.SHOWN.value:
-        return "Partly repaired", f"The new model still relies on {cue}, though less than the original."
-    left = points(max(abs(after["low"]), abs(after["high"])))
-    return "Repaired, at least partly", f"The new model relies less on {cue}. Up to {left} points may be left."
+    return "Partly repaired", f"The new model still relies on {cue}, though less than the original."
+
+# %% ../../../nbs/api/commands/repair/verdict.ipynb #a394bb13
+_NEAR_CHANCE = 0.8  # of the error of guessing
+
+
+def _worst_group_gains(effects: pd.DataFrame) -> bool:
+    "Whether the worst untouched group is shown to gain."
+    worst = _measure(effects, "worst group accuracy")
+    return "repaired" in worst.index and bool(worst["change_low"]["repaired"] > 0)
+
+
+def _costs_little(effects: pd.DataFrame, classes: int) -> bool:
+    "Whether the error on untouched images is shown to rise by under five points, and stays well below chance."
+    errors = _measure(effects, "untouched error")
+    if "repaired" not in errors.index:
+        return False
+    after = errors.loc["repaired"]
+    return bool(after["change_high"] < SMALL_RELIANCE and after["value"] < _NEAR_CHANCE * (1 - 1 / classes))
+
+# %% ../../../nbs/api/commands/repair/verdict.ipynb #a6b0b0b3
+def is_seen(effects: pd.DataFrame) -> bool:
+    "Whether the original has probably trained on the test images."
+    return "measure" in effects and bool((effects["measure"] == "seen").any())
+
+
+def repair_verdict(effects: pd.DataFrame, classes: int, edited: bool) -> tuple[str, str]:
+    "A heading and its sentences, for a network that was retrained. `edited` says that the cue was swapped or painted."
+    cue = next(iter(_measure(effects, "cue")["about"]), None)
+    stays = _why_reliance_stays(effects, cue) if cue else None
+    if is_seen(effects):
+        reliance = [stays or _what_is_left(effects, cue)[1]] if cue else []
+        return "Retrained, not checked", " ".join(
+            [*reliance, "Nothing here shows how the new model does on real images."]
+        )
+    if not cue and _worst_group_gains(effects):
+        return "Better on its worst group", "That group is inferred, so this does not show which cue is gone."
+    if not cue:
+        return _NOT_SHOWN, "The test images do not show that the worst group gains."
+    if stays:
+        return _NOT_SHOWN, stays
+    if _worst_group_gains(effects) or (edited and _costs_little(effects, classes)):
+        return _what_is_left(effects, cue)
+    unshown = "that its worst group gains, or that it costs little" if edited else "that its worst group gains"
+    return _NOT_SHOWN, f"The new model relies less on {cue}, but the untouched images do not show {unshown}."
+
+
+_NOT_SHOWN = "Not shown to be repaired"
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #9308a802
 def _before_and_after(rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> str:
     shown = [name for name in ("original", "repaired") if name in rows.index]
-    return " ".join(f"{_NETWORKS[name]}: {describe(rows.loc[name])}." for name in shown)
+    return " ".join(f"{NETWORK_TITLES[name]}: {describe(rows.loc[name])}." for name in shown)
 
 
 def _worst_group(row: pd.Series) -> str:
@@ -112,24 +149,35 @@ def _cost(rows: pd.DataFrame) -> str:
     errors = f"from {percent(before['value'])} to {percent(after['value'])}"
     return f"{what}. On {after['images']:,.0f} test images as they are, the balanced error goes {errors} ({interval})."
 
-# %% ../../../nbs/api/commands/repair/verdict.ipynb #52d83097
-def effect_lead(effects: pd.DataFrame) -> dict[str, str]:
-    "The reliance, the worst group and the cost, and what limits them."
-    scarce = [f"{row.about} ({row.images:.0f})" for row in _measure(effects, "scarce in training").itertuples()]
-    copies = _measure(effects, "copies left out")["images"].sum()
+# %% ../../../nbs/api/commands/repair/verdict.ipynb #3dc311b7
+def _how_to_check() -> str:
+    "What stands in place of the worst group and the cost."
+    return (
+        "The held-out images came from your training images, so only the reliance is reported. For the worst "
+        f"group and the cost, give `evaluate` images that the original has not seen, and both {flag('weights')}."
+    )
+
+
+def effect_lead(effects: pd.DataFrame, retrained: bool = True) -> dict[str, str]:
+    "The reliance, the worst group and the cost, and what limits them, by their headings."
     lead = {
         "Reliance": _before_and_after(
-            _measure(effects, "reliance"), lambda row: f"{row['about'][0].lower()}{row['about'][1:]}"
-        ),
-        "Seen": len(_measure(effects, "seen"))
-        and "The test images were split off your training images. The original has probably trained on them, so the "
-        "figures on untouched images flatter it. Give a test split for figures to report.",
-        "Worst group": _before_and_after(_measure(effects, "worst group accuracy"), _worst_group),
-        "Untouched images": _cost(_measure(effects, "untouched error")),
-        "Training lacks": scarce and f"Too few images to learn from, with their counts: {some(scarce)}.",
-        "Copies": copies
-        and f"These figures leave out {copies:,.0f} test images that have a copy in training. The tables count them.",
+            _measure(effects, "reliance"), lambda row: row["about"][0].lower() + row["about"][1:]
+        )
     }
+    if is_seen(effects):
+        lead["To check"] = _how_to_check() if retrained else ""
+    else:
+        lead["Worst group"] = _before_and_after(_measure(effects, "worst group accuracy"), _worst_group)
+        lead["Untouched images"] = _cost(_measure(effects, "untouched error"))
+    scarce = [f"{row.about} ({row.images:.0f})" for row in _measure(effects, "scarce in training").itertuples()]
+    if scarce:
+        lead["Training lacks"] = f"Too few images to learn from, with their counts: {some(scarce)}."
+    copies = _measure(effects, "copies left out")["images"].sum()
+    if copies:
+        lead["Copies"] = (
+            f"These figures leave out {copies:,.0f} test images that have a copy in training. The tables count them."
+        )
     return {name: text for name, text in lead.items() if text}
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #76c1b67c
@@ -151,73 +199,26 @@ def others_lead(others: pd.DataFrame) -> dict[str, str]:
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #9c6b259d
 def effect_section(effects: pd.DataFrame) -> Section:
-    "Each network's reliance, worst group and error on untouched images."
-    titles = {
-        "reliance": "Reliance (points)",
-        "worst group accuracy": "Worst group's accuracy (%)",
-        "untouched error": "Error on untouched images (%)",
-    }
-    cells = {
-        title: {
-            row.Index: cell(points(row.value), row.low, row.high, 0) for row in _measure(effects, name).itertuples()
-        }
-        for name, title in titles.items()
-    }
-    table = (
-        pd.DataFrame({title: each for title, each in cells.items() if each})
-        .rename(_NETWORKS)
-        .rename_axis("Network")
-        .fillna("–")
-    )
+    "Each network's reliance, and on unseen images its worst group and its error."
+    titles = {"reliance": "Reliance (points)"}
+    if not is_seen(effects):
+        titles["worst group accuracy"] = "Worst untouched group's accuracy (%)"
+        titles["untouched error"] = "Error on untouched images (%)"
+    columns = {}
+    for name, title in titles.items():
+        rows = _measure(effects, name)
+        if len(rows):
+            columns[title] = {row.Index: cell(points(row.value), row.low, row.high, 0) for row in rows.itertuples()}
+    table = pd.DataFrame(columns).rename(NETWORK_TITLES).rename_axis("Network").fillna("–")
     return Section("On held-out images [95% interval]", table=table.reset_index())
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #bbe32428
-def repair_warnings(
-    scores: pd.DataFrame, classes: Sequence[str], normalize: str, confirmed: bool | None = None
-) -> list[str]:
-    "What a reader should know before trusting the new network. By default the balanced error has to be `confirmed`."
-    texts, after = [], _after(scores)
-    if (plain := _errors(scores)["original"].min()) > 0.8 * (1 - 1 / len(classes)):
-        texts.append(
-            f"The original has {percent(plain)} balanced error or more on every test set. Check that it was trained "
-            f"with {flag('normalize', normalize)}, at this size, and on the classes in this order: {some(classes, 20)}."
-        )
-    if len(after) and not (after["change_high"].iloc[0] < 0 if confirmed is None else confirmed):
-        texts.append("The test set does not confirm the gain that the validation images showed.")
-    return texts
-
-# %% ../../../nbs/api/commands/repair/verdict.ipynb #07e23ae5
-def _draw_blocks(axis: Axes, cuts: pd.DataFrame, before: float, score: str) -> None:
-    axis.axhline(100 * before, color=COLOURS["skewed"])
-    axis.annotate("before", (0.02, 100 * before), xycoords=("axes fraction", "data"), va="bottom")
-    for (remedy, rows), marker in zip(cuts.groupby("remedy", sort=False), "os^x"):
-        axis.plot(rows["block"], 100 * rows["error"], f"{marker}-", color=COLOURS["clean"], label=remedy)
-    for row in cuts[cuts["chosen"]].itertuples():
-        place = row.block, 100 * row.error
-        axis.plot(*place, "o", markersize=14, markerfacecolor="none", color="black", clip_on=False, label="chosen")
-    axis.set(xticks=cuts["block"].unique().tolist(), xlabel="Retrained from block", ylabel="Error (%)")
-    axis.set(title=f"Held-out images:\n{score}")
-    if len(cuts):
-        axis.legend(frameon=False, fontsize=9)
-
-# %% ../../../nbs/api/commands/repair/verdict.ipynb #b1101bc9
-def _draw_tests(axis: Axes, errors: pd.DataFrame) -> None:
-    colours = {"original": COLOURS["skewed"], "dfr": "#999999", "repaired": COLOURS["clean"]}
-    shown = [name for name in colours if name in errors]
-    for index, name in enumerate(shown):
-        places = np.arange(len(errors)) + 0.28 * (index - (len(shown) - 1) / 2)
-        bars = axis.bar(places, 100 * errors[name], 0.26, color=colours[name], label=_NETWORKS[name])
-        axis.bar_label(bars, fmt="%.0f", fontsize=8)
-    axis.set_xticks(range(len(errors)), errors.index)
-    axis.set(title="Test sets:\nbalanced error")
-
-# %% ../../../nbs/api/commands/repair/verdict.ipynb #3633c7eb
-def plot_repair(cuts: pd.DataFrame, before: float, scores: pd.DataFrame, score: str = "balanced error") -> Figure:
-    "The validation error of each retraining beside the original's, `before`, and the errors on the test sets."
-    figure, (left, right) = panels(1, 2, 8.5, 3.2, sharey=True)
-    _draw_blocks(left, cuts, before, score)
-    _draw_tests(right, _errors(scores))
-    right.margins(y=0.1)
-    right.set_ylim(bottom=0)
-    figure.legend(*right.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    return figure
+def input_warnings(scores: pd.DataFrame, classes: Sequence[str], normalize: str) -> list[str]:
+    "A warning if the original is near chance on every test set."
+    least = errors_by_set(scores)["original"].min()
+    if not least > _NEAR_CHANCE * (1 - 1 / len(classes)):
+        return []
+    return [
+        f"The original has {percent(least)} balanced error or more on every test set. Check that it was trained "
+        f"with {flag('normalize', normalize)}, at this size, and on the classes in this order: {some(classes, 20)}."
+    ]

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...common.hashing import derive_seed
-from ...cues.probes import border_features, place_aucs, probe_auc
+from ...cues.kinds.border import border_features
+from ...cues.probes import place_aucs, probe_auc
 from ...data.pairs import Images
 from .cleaner import Cleaner, cover
 from .debiaser import grown

@@ -34,7 +34,7 @@ def holds_back(store: Store, record: Record) -> bool:
 
 # %% ../../../nbs/api/store/mirror/sharing.ipynb #ec75eaa0
 _PRIVATE_SETTINGS = ("data", "weights", "where", "positive", "bins")
-_OWN_CODE = re.compile(r"[^\s\"+]+\.py:")
+_OWN_CODE = re.compile(r"[^\"+]+\.py:")
 
 
 def _without_file_names(value: Any) -> Any:

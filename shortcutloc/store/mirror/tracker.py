@@ -16,9 +16,9 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import IO, Any, cast
 
-from ...common.messages import InputError, progress, warn
+from ...common.messages import InputError, flag, progress, say, warn
 from ...common.network_id import NetworkId
-from ..folders import Busy, Done, Run, Store, claimed
+from ..folders import UNTRACKED, Busy, Done, Run, Store, claimed
 from shortcutloc.store.mirror.connection import (
     KEY,
     KIND,
@@ -64,7 +64,7 @@ def _is_settled(store: Store, parent: MlflowRun) -> bool:
 # %% ../../../nbs/api/store/mirror/tracker.ipynb #9127ce3b
 def _is_due(store: Store, run: Run, parent: MlflowRun | None) -> bool:
     if run.finished:
-        return bool(parent) or run.record.mirror == store.target
+        return bool(parent) or run.record.mirror in ([store.target] if store.server else [store.target, UNTRACKED])
     return parent is not None and parent.status == "RUNNING"
 
 # %% ../../../nbs/api/store/mirror/tracker.ipynb #80d8bf30
@@ -205,7 +205,15 @@ class Tracker:
             raise
 
     def mirror(self, run: Run) -> Done:
-        "Mirror a finished run."
+        "Mirror a finished run. A server gets one that was not tracked only with leave to upload it."
+        if (
+            self.enabled
+            and self.store.server
+            and run.record.mirror == UNTRACKED
+            and run.record.uploads_to != self.store.target
+        ):
+            say(f"Run {run.key} was not tracked, and stays here. {flag('upload_images', True)} sends it to the server.")
+            return Done(run)
         if self._process:
             self._process.log(run)
             return Done(run)

@@ -106,7 +106,10 @@ def lay_out(module: nn.Module, precision: str = "float32") -> nn.Module:
 # %% ../../../nbs/api/training/fast/kernels.ipynb #67a623fc
 def standalone(blocks: Iterable[nn.Module]) -> nn.Sequential:
     "A copy in eval mode, with torch's own layers and layout, that shares memory with nothing."
-    network = copy.deepcopy(nn.Sequential(*blocks)).eval()
+    network = nn.Sequential(*blocks)
+    kept = [each for layer in network.modules() for each in vars(layer).values() if isinstance(each, Tensor)]
+    detached = {id(each): each.detach().clone() for each in kept if not each.is_leaf}  # such as a pruned weight
+    network = copy.deepcopy(network, detached).eval()
     use_usual_layers(network)
     for weight in network.parameters():
         weight.data = weight.data.clone(memory_format=torch.contiguous_format)
