@@ -8,6 +8,7 @@ website:
           - guides/tutorial.ipynb
           - guides/own-data.ipynb
           - guides/finding.ipynb
+          - guides/marks.ipynb
           - guides/method.ipynb
           - guides/repairing.ipynb
           - guides/removing.ipynb

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shortcutloc.commands.preview.command import load_data as load_data
     from shortcutloc.commands.preview.command import preview as preview
     from shortcutloc.commands.repair.command import repair as repair
+    from shortcutloc.commands.stored.caches import cache as cache
     from shortcutloc.commands.stored.command import export as export
     from shortcutloc.commands.stored.command import load_network as load_network
     from shortcutloc.commands.stored.command import load_result as load_result
@@ -61,6 +62,7 @@ _HOMES = {
     "repair": "commands.repair.command",
     "clean": "commands.clean.command",
     "bench": "commands.bench.command",
+    "cache": "commands.stored.caches",
     "runs": "commands.stored.command",
     "load_result": "commands.stored.command",
     "load_network": "commands.stored.command",

@@ -24,7 +24,7 @@ from sklearn.metrics import roc_auc_score
 
 import shortcutloc as sl
 from shortcutloc.cues.kinds.groups import FITTED, inferred_table
-from shortcutloc.data.cache import cache_folder
+from shortcutloc.data.kept import cache_folder
 from shortcutloc.data.splitting import in_turns
 
 SIZES = {"waterbirds": 128, "control": 128, "celeba": 64, "brain": 64}

@@ -24,11 +24,11 @@ from real import SIZES, given, listed, trained
 from safetensors.torch import load_file
 
 import shortcutloc as sl
-from shortcutloc.commands.repair.examples import before_and_after
-from shortcutloc.data.cache import cache_folder
+from shortcutloc.data.kept import cache_folder
+from shortcutloc.data.splitting import in_turns
 from shortcutloc.methods.head import DFR
-from shortcutloc.pages.strips import plot_strips
-from shortcutloc.runner.scoring import predict_tests
+from shortcutloc.pages.strips import as_seen, heat_of, overlaid, plot_strips
+from shortcutloc.training.evaluation import predict
 
 
 def repaired(table, weights, size, **options):
@@ -99,8 +99,15 @@ def picture(folder):
     rows = rows[said != (rows["label"] == "waterbird")].assign(file=lambda rows: rows["file"].map(Path.resolve))
     rows[["file", "label"]].to_csv(table := folder / "work" / "picture.csv", index=False)
     data = sl.load_data(table, size=128)
-    first, *maps = before_and_after(data, networks, {name: predict_tests(n, data) for name, n in networks.items()})
-    plot_strips([first._replace(name=""), *maps]).savefig(MEASURED.parent / "images" / "birds-repair.jpg", dpi=90)
+    birds = data.test.clean[in_turns(data.test.clean.labels, 6)]
+    strips = [as_seen("", birds)._replace(captions=[f"is {data.classes[label]}" for label in birds.labels])]
+    for when, network in zip(("before", "after"), networks.values()):
+        said = predict(network, birds).argmax(1)
+        captions = [
+            f"{'✓' if answer == y else '✗'} says {data.classes[answer]}" for answer, y in zip(said, birds.labels)
+        ]
+        strips.append(overlaid(when, strips[0], heat_of(network, birds))._replace(captions=captions))
+    plot_strips(strips).savefig(MEASURED.parent / "images" / "birds-repair.jpg", dpi=90)
     return {}
 
 

@@ -59,6 +59,9 @@ class ByColour:
 
     embed_dim, patch_embed, images = 3, SimpleNamespace(img_size=[24]), 0
 
+    def to(self, device):
+        return self
+
     def encode(self, pixels):
         self.images += len(pixels)
         red, _, blue = nn.functional.avg_pool2d(pixels, 2).flatten(2).unbind(1)
@@ -105,6 +108,78 @@ def test_a_background_that_only_tips_the_balance_is_the_first_finding_and_evalua
     assert len(sentences(result)) <= 5 and result.findings["comes_with"].dropna().eq("background").all()
     scores = sl.evaluate(**GIVEN, model=reader(0.075), skew="background").scores.set_index("test_set")["accuracy"]
     assert scores["skewed"] - scores["counter"] == pytest.approx(first["effect"], abs=0.15)
+
+
+class Scene(nn.Module):
+    """Reads the square, unless the ground is against it both in the border and further in."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(10.0))
+
+    def forward(self, pixels):
+        red, _, blue = pixels.unbind(1)
+        square = (red[:, 16:].mean((1, 2)) - red[:, :16].mean((1, 2))).sign()
+        outer, inner = (
+            (part.flatten(1).median(1).values > 0.3) * 2.0 - 1 for part in (blue[:, :3], blue[:, 5:27, 5:27])
+        )
+        score = self.scale * (1.5 * square + outer + inner)
+        return torch.stack([-score, score], 1)
+
+
+def test_a_scene_is_not_filed_under_its_border():
+    scenes()
+    found = sl.audit(**GIVEN, model=Scene(), masks="masks", encoder="none").findings
+    assert found["kind"][0] == "background" and pd.isna(found["comes_with"][0])
+
+
+def test_the_objects_own_colour_gets_no_advice_to_repair_and_no_repair(store):
+    table = scenes(300)
+    for row in table.itertuples():
+        mask = np.asarray(Image.open(f"masks/{row.file}")) > 0
+        pixels = np.random.default_rng(row.Index).integers(0, 60, (8, 8, 1)).repeat(8, 0).repeat(8, 1).repeat(3, 2)
+        pixels[mask] = (250, 120, 120) if row.label else (120, 250, 120)
+        Image.fromarray(pixels.astype(np.uint8)).save(row.file)
+    model = nn.Sequential(nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten()), nn.Linear(3, 2, bias=False))
+    model[1].weight.data = 20 * torch.eye(3)[[1, 0]]
+    given = GIVEN | {"model": model, "masks": "masks", "encoder": "none", "store": store, "track": False}
+    result = sl.audit(**given)
+    assert result.findings.iloc[0][["kind", "place"]].tolist() == ["palette", "on the object"]
+    assert "(on the object)" in result.verdict and "repair" not in repr(result)
+    declined = sl.repair(**given)
+    assert declined.model is None and "probably a real feature" in repr(declined)
+
+
+def test_the_same_audit_again_comes_from_the_store_until_anything_changes(store, monkeypatch):
+    from shortcutloc.commands.audit import command
+
+    scenes(120)
+    searches, search = [], command.swap_findings
+    monkeypatch.setattr(command, "swap_findings", lambda each: searches.append(each) or search(each))
+    given = GIVEN | {"model": reader(1), "encoder": "none", "store": store, "track": False}
+    first, again = sl.audit(**given), sl.audit(**given)
+    assert len(searches) == 1 and again.verdict == first.verdict and again.cues.keys() == first.cues.keys()
+    assert again.findings["effect"].tolist() == pytest.approx(first.findings["effect"].tolist(), nan_ok=True)
+    assert {path.name for path in again.save("again")} == {path.name for path in first.save("first")}
+    pd.read_csv("scenes.csv").assign(site=lambda rows: rows.index % 4).to_csv("scenes.csv", index=False)
+    assert "site" in set(sl.audit(**given).findings["cue"])
+    sl.audit(**given | {"model": reader(0)})
+    assert len(searches) == 3
+
+
+def test_one_changed_file_costs_the_cache_one_image_and_clearing_spares_other_files(cli):
+    scenes(40)
+
+    def kept():
+        sl.load_data("scenes.csv", size=32, cache="cache")
+        return sum(path.stat().st_size for path in Path("cache/pictures").glob("*/values"))
+
+    before = kept()
+    Image.new("RGB", (64, 64), "red").save("images/0.png")
+    assert kept() - before == before / 40
+    Path("cache/pictures/mine.png").write_text("mine")
+    assert cli("cache", "--cache", "cache", "--clear")[0] == 0
+    assert [path.name for path in Path("cache/pictures").iterdir()] == ["mine.png"]
 
 
 def test_a_model_that_reads_the_object_alone_has_no_effect_of_the_background_or_the_border():
@@ -185,14 +260,14 @@ def test_concepts_and_groups_are_shown_with_words_and_never_flagged(stand_in, si
     assert not result.findings.query("kind in ('concept', 'groups')")["flagged"].any()
     assert result.findings.query("kind == 'groups'")["effect"].item() > 0.15
     assert {"background.png", "concepts.png", "groups.png"} <= {path.name for path in Path("out").iterdir()}
-    ignoring = sl.audit(**GIVEN, model=reader(0), words="none").findings
+    ignoring = sl.audit(**GIVEN, model=reader(0)).findings
     assert ignoring["words"].isna().all() and not (ignoring["comes_with"] == "background").any()
 
 
 def test_without_transformers_only_the_words_are_left_out(stand_in, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     scenes(200)
-    result = sl.audit(**GIVEN, model=reader(1))
+    result = sl.audit(**GIVEN, model=reader(1), words="built-in")
     assert "Left out: Suggested words." in repr(result) and "pip install transformers" in repr(result)
     assert {"background", "groups"} <= set(result.findings["kind"])
     with pytest.raises(sl.InputError, match="pip install transformers"):

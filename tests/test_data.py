@@ -122,7 +122,7 @@ def test_every_kind_of_image_looks_right(tmp_path):
     Image.fromarray(left.astype(np.uint16) * 257).save("deep.tif")
     paths = sorted(tmp_path.glob("*.*"))
     source = cache.decode(file_images(paths), np.arange(len(paths)), (8, 8))
-    assert len(paths) == 7 and abs(source.pixels.astype(int) - left[..., None]).max() <= 2
+    assert len(paths) == 7 and abs(source.pixels[range(7)].astype(int) - left[..., None]).max() <= 2
 
 
 def test_deep_images_keep_their_relative_brightness():
@@ -141,7 +141,8 @@ def test_the_cache_decodes_only_what_is_used_and_only_once(tmp_path, monkeypatch
     before = sl.load_data(root).fingerprint
     assert len(opened) == 40 and sl.load_data(shutil.copytree(root, tmp_path / "moved")).fingerprint == before
     write_image(root / "cat/cat0.png", "red")
-    assert sl.load_data(root).fingerprint != before
+    opened.clear()
+    assert sl.load_data(root).fingerprint != before and len(opened) == 1
 
 
 def test_the_cache_survives_a_crash_a_cut_file_and_a_second_reader(tmp_path):
@@ -151,9 +152,9 @@ def test_the_cache_survives_a_crash_a_cut_file_and_a_second_reader(tmp_path):
         return Image.new("L", (4, 4), row)
 
     def decoded():
-        results.append(cache.decode(images, np.arange(40), (4, 4), tmp_path).pixels[:, 0, 0, 0].tolist())
+        results.append(cache.decode(images, np.arange(40), (4, 4), tmp_path).pixels[range(40)][:, 0, 0, 0].tolist())
 
-    images, crash, results = RawImages(list(map(str, range(40))), open_row, "key"), True, []
+    images, crash, results = RawImages(list(map(str, range(40))), open_row, np.arange(40, dtype=np.uint64)), True, []
     with pytest.raises(KeyboardInterrupt):
         decoded()
     crash, threads = False, [threading.Thread(target=decoded) for _ in range(2)]

@@ -31,7 +31,7 @@ from ..commands.localize.options import LocalizeOptions
 from ..commands.mitigate.options import MitigateOptions
 from ..commands.preview.options import PreviewOptions
 from ..commands.repair.options import RepairOptions
-from ..commands.stored.options import ExportOptions
+from ..commands.stored.options import CacheOptions, ExportOptions
 from ..common.messages import Caller, InputError, called_from
 from ..common.stopping import what_is_kept
 from ..options.declaring import Option, Options, declarations
@@ -39,7 +39,7 @@ from ..options.training import StoreOptions
 from ..studies.options import PrepareOptions, ReportOptions, StudyOptions
 
 # %% auto #0
-__all__ = ['app', 'parameters', 'localize', 'clean', 'evaluate', 'export', 'study', 'prepare', 'runs', 'ui', 'main']
+__all__ = ['app', 'parameters', 'localize', 'clean', 'evaluate', 'export', 'study', 'prepare', 'runs', 'cache', 'ui', 'main']
 
 # %% ../../nbs/api/cli/commands.ipynb #44c05e7d
 def _flag_type(hint: Any) -> type:
@@ -156,7 +156,7 @@ def clean(
     ),
     **options: Any,
 ) -> None:
-    "Write a copy of the data with its shortcuts removed by SilverLining."
+    "Write a copy of the data with its shortcuts removed by SilverLining, or with a saved mark lifted off."
     from shortcutloc.commands.clean.destination import check_apart
 
     report = report or out.resolve().with_name(f"{out.resolve().name}-report")
@@ -200,6 +200,12 @@ def runs(**options: Any) -> None:
     "List the runs in the store, with the settings that differ between them."
     table = _imported("runs")(**options)
     print(table.fillna("").to_string(index=False) if len(table) else "This store has no runs.")
+
+# %% ../../nbs/api/cli/commands.ipynb #1d3db584
+@_command(CacheOptions)
+def cache(**options: Any) -> None:
+    "Show what the cache holds, or clear it."
+    print(_imported("cache")(**options).to_string(index=False))
 
 # %% ../../nbs/api/cli/commands.ipynb #28e80625
 @_command(StoreOptions)

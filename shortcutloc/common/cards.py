@@ -94,6 +94,9 @@ class Card:
         return replace(self, **values, sources=dict.fromkeys(values, source) | self.sources)
 
 # %% ../../nbs/api/common/cards.ipynb #9456c446
+_MOSTLY_CUT_OFF = 50  # times the crop. Of such a strip only the crop is resized, which may round otherwise
+
+
 def resized_and_cropped(image: Image.Image, card: Card) -> Image.Image:
     "The image at the card's size. Without `resize` it is squashed."
     height, width = sides(card.size)
@@ -103,8 +106,13 @@ def resized_and_cropped(image: Image.Image, card: Card) -> Image.Image:
     top, left = (
         (round if card.crop_rounding == "nearest" else int)(margin / 2) for margin in (tall - height, wide - width)
     )
-    resized = image.resize((wide, tall), Image.Resampling[card.interpolation.upper()])
-    return resized.crop((left, top, left + width, top + height))
+    resampling = Image.Resampling[card.interpolation.upper()]
+    crop = left, top, left + width, top + height
+    if tall * wide > _MOSTLY_CUT_OFF * height * width:
+        scales = [image.width / wide, image.height / tall] * 2
+        box: Any = tuple(edge * scale for edge, scale in zip(crop, scales))
+        return image.resize((width, height), resampling, box)
+    return image.resize((wide, tall), resampling).crop(crop)
 
 # %% ../../nbs/api/common/cards.ipynb #a25a4d7b
 def geometry_in_words(card: Card) -> str:

@@ -6,26 +6,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..common.hashing import rng_for
 from .cue import Cue
 from .encoder import GRID
 from .finding import Finding
 from .kinds.groups import SHOWN
+from .probes import auc_within
 from .search import Search
 from ..data.pairs import Images
-from ..stats.estimates import Estimate, proportion
-from ..stats.scores import area_rate, area_under, log_odds
-from ..training.evaluation import predict
+from ..stats.estimates import Estimate
+from ..stats.scores import area_rate, area_under
 
 # %% auto #0
 __all__ = ['Concept', 'ConceptFinding', 'concept_findings']
@@ -45,7 +44,7 @@ def _concept_maps(tokens: Tensor, searched: np.ndarray, seed: int) -> np.ndarray
     centres = F.normalize(torch.from_numpy(found.cluster_centers_))
     return torch.cat([(chunk.float() @ centres.T).argmax(2) for chunk in tokens.split(64)]).numpy()
 
-# %% ../../nbs/api/cues/concepts.ipynb #9abd9f10
+# %% ../../nbs/api/cues/concepts.ipynb #f6ce2db2
 @dataclass(frozen=True)
 class Concept(Cue):
     "A kind of patch, by its number in the report."
@@ -64,9 +63,8 @@ class Concept(Cue):
 class ConceptFinding(Finding):
     "A kind of patch that goes with `label`."
 
-    pull: Estimate  # how often it raises the model's score for that class
-    rise: float  # and by how much on average, in log odds
-    images: Images  # those with most of it
+    pull: Estimate  # the AUC of the model's score for having it, among images of one class
+    images: Images  # that have it, those with most of it first
     patches: Tensor  # (N, 1, h, w): where they have it
     outside: bool  # whether most of it lies outside the objects
     words: tuple[str, ...] = ()
@@ -75,8 +73,8 @@ class ConceptFinding(Finding):
     def figures(self) -> dict[str, Any]:
         return {"pull": self.pull, "words": ", ".join(self.words) or None}
 
-# %% ../../nbs/api/cues/concepts.ipynb #40f05bb9
-_TRIED, _PASTED = 16, 20  # concepts, and images for each
+# %% ../../nbs/api/cues/concepts.ipynb #324ece4c
+_TRIED = 16  # concepts
 
 
 def _candidates(counts: np.ndarray, labels: np.ndarray) -> list[tuple[int, int]]:
@@ -86,61 +84,28 @@ def _candidates(counts: np.ndarray, labels: np.ndarray) -> list[tuple[int, int]]
     turns = best.groupby("label").cumcount().sort_values(kind="stable")
     return [(int(concept), int(best["label"][concept])) for concept in turns.index[:_TRIED]]
 
-# %% ../../nbs/api/cues/concepts.ipynb #d419975a
-def _rises(network: nn.Module, targets: Images, sources: Sequence[Images], where: Tensor, label: int) -> np.ndarray:
-    "How much higher the log odds of `label` are with the first of two `sources` than with the second."
-
-    def odds_with(others: Images) -> np.ndarray:
-        def paste(_: Tensor, positions: np.ndarray, rows: np.ndarray) -> Tensor:
-            pixels = targets[positions].pixels(_.device)
-            mask = F.interpolate(where[positions].to(pixels), pixels.shape[2:], mode="bilinear")
-            return pixels.lerp(others[positions].pixels(pixels.device), mask)
-
-        return log_odds(predict(network, replace(targets, attributes=np.arange(len(targets)), paint=paste)))[:, label]
-
-    return odds_with(sources[0]) - odds_with(sources[1])
-
-# %% ../../nbs/api/cues/concepts.ipynb #b2dc2895
+# %% ../../nbs/api/cues/concepts.ipynb #550ca69b
 def concept_findings(search: Search, tokens: Tensor, objects: Tensor) -> list[ConceptFinding]:
     "The concepts to show, from the `tokens` and `objects` of the sample's encoded images."
-    assert search.trials
     sample = search.sample
-    asked, held, clusters = search.images[sample.encoded], sample.held[sample.encoded], sample.clusters[sample.encoded]
-    rng = rng_for(sample.seed, "pasting")
+    images = sample.images[sample.encoded]
+    held, clusters = sample.held[sample.encoded], sample.clusters[sample.encoded]
+    odds = cast(np.ndarray, search.odds(sample.encoded))[sample.encoded]
     maps = torch.from_numpy(_concept_maps(tokens, ~held, sample.seed)).view(-1, 1, GRID, GRID)
     counts = np.stack([np.bincount(each.ravel(), minlength=_CONCEPTS) for each in maps])
     free = 1 - F.adaptive_avg_pool2d(objects, GRID)
     found = []
-    for concept, label in _candidates(counts[~held], asked.labels[~held]):
-        auc = area_rate(counts[held, concept], asked.labels[held] == label, clusters[held]).estimate
-        most = np.argsort(-counts[:, concept], kind="stable")
-        having = most[held[most] & (counts[most, concept] > 0)][:_PASTED]
-        lacking = np.flatnonzero(held & (asked.labels != label) & (counts[:, concept] == 0))
-        targets = rng.permutation(lacking)[: len(having)]
-        having = having[: len(targets)]
-        if not auc.low > 0.5 or not len(having):
-            continue
-        patches = (maps == concept).float()
-        outside = bool(free[maps == concept].mean() > 0.5)
-        where = patches[having] * (free[targets] if outside else 1)
-        rises = _rises(search.trials.network, asked[targets], (asked[having], asked[np.roll(targets, 1)]), where, label)
-        pull = proportion((rises > 0).mean(), len(set(clusters[having])))
-        if pull.low > 0.5:
-            shown = most[:SHOWN]
-            measured: dict[str, Any] = {
-                "auc": auc,
-                "label": label,
-                "pull": pull,
-                "rise": rises.mean(),
-                "outside": outside,
-            }
-            found.append(
-                ConceptFinding(
-                    Concept(0), images=sample.images[sample.encoded][shown], patches=patches[shown], **measured
-                )
-            )
+    for concept, label in _candidates(counts[~held], images.labels[~held]):
+        amounts = counts[:, concept]
+        auc = area_rate(amounts[held], images.labels[held] == label, clusters[held]).estimate
+        pull = auc_within(odds[:, label], amounts > 0, images.labels, clusters)
+        if auc.low > 0.5 and pull.low > 0.5:
+            most = np.argsort(-amounts, kind="stable")[: np.count_nonzero(amounts)]
+            where: dict[str, Any] = {"images": images[most], "patches": (maps[most] == concept).float()}
+            outside = bool(free[maps == concept].mean() > 0.5)
+            found.append(ConceptFinding(Concept(0), auc=auc, label=label, pull=pull, outside=outside, **where))
     kept: list[ConceptFinding] = []
-    for finding in sorted(found, key=lambda each: -each.rise * (each.auc.mean - 0.5)):
+    for finding in sorted(found, key=lambda each: -(each.pull.mean - 0.5) * (each.auc.mean - 0.5)):
         if len(kept) < SHOWN and sum(each.label == finding.label for each in kept) < SHOWN // 2:
             kept.append(replace(finding, cue=Concept(len(kept) + 1)))
     return kept

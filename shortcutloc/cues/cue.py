@@ -18,12 +18,14 @@ from torch import Tensor
 
 from ..common.checks import Registry
 from ..common.hashing import digest
+from ..common.messages import InputError, flag
 from ..data.cache import Source
 from ..data.pairs import Images
 from ..stats.estimates import Estimate
 
 # %% auto #0
-__all__ = ['CueClass', 'Cue', 'cue_kind', 'cue_kinds', 'Pictures', 'SwapCue', 'Together', 'together', 'ValueCue']
+__all__ = ['CueClass', 'Cue', 'cue_kind', 'cue_kinds', 'Pictures', 'SwapCue', 'Together', 'together', 'favoured_class',
+           'ValueCue', 'Having']
 
 # %% ../../nbs/api/cues/cue.ipynb #e6a5a540
 if TYPE_CHECKING:
@@ -114,6 +116,7 @@ class Pictures(NamedTuple):
     source: Source  # where the images come from
     rows: np.ndarray  # their numbers there
     training: bool = False  # whether a network will train on the result
+    gives: np.ndarray | None = None  # of source images with a cue that only some have: which put it on. Default: all
 
     @classmethod
     def of(cls, images: Images, device: torch.device | str = "cpu") -> Pictures:
@@ -136,6 +139,7 @@ class SwapCue(Cue):
     )
     at_any_size: ClassVar[bool] = True  # whether a figure may show it at another size than the network's
     surrounds: ClassVar[bool] = False  # whether it is what lies around the object
+    put_on: ClassVar[bool] = False  # whether someone put it on the image, so that it is no real feature
     least_flips: ClassVar[float | None] = None  # the flip rate from which it decides the answers. None if it never does
     least_auc: ClassVar[float | None] = None  # the AUC from which it is flagged, whatever the model does
 
@@ -145,6 +149,10 @@ class SwapCue(Cue):
 
     def check(self, source: Source) -> None:
         "Raise `InputError` if it cannot be swapped in these images."
+
+    def carriers(self, source: Source, rows: np.ndarray) -> np.ndarray | None:
+        "Which images have it, if only some do. Such a cue has the field `goes_with`: the name of its class."
+        return None
 
     @property
     def text(self) -> str | None:
@@ -172,9 +180,9 @@ class SwapCue(Cue):
         "How often it alone flips a right answer to the source image's class."
         return search.flip_rate(self)
 
-    def is_on_object(self, search: Search) -> bool:
-        "Whether it lies where the real features are, so that an effect is no sign of a shortcut."
-        return False
+    def share_off_object(self, search: Search) -> float | None:
+        "How much of it lies away from the object and its real features. None if only an experiment can tell."
+        return None
 
     def caution(self, search: Search) -> str:
         "What a report should add where a model relies on it."
@@ -192,7 +200,7 @@ class Together(SwapCue):
     cues: tuple[SwapCue, ...]
 
     def __post_init__(self) -> None:
-        for name in ("kind", "wording", "extent", "at_any_size", "surrounds", "least_flips", "least_auc"):
+        for name in ("kind", "wording", "extent", "at_any_size", "surrounds", "put_on", "least_flips", "least_auc"):
             object.__setattr__(self, name, getattr(self.cues[0], name))
 
     @property
@@ -226,8 +234,17 @@ class Together(SwapCue):
             own = own._replace(pixels=cue.swap(own, source))
         return own.pixels
 
-    def is_on_object(self, search: Search) -> bool:
-        return all(cue.is_on_object(search) for cue in self.cues)
+    @property
+    def file_name(self) -> str:
+        return f"{self.kind}s" if self.put_on else self.kind
+
+    def carriers(self, source: Source, rows: np.ndarray) -> np.ndarray | None:
+        found = [has for cue in self.cues if (has := cue.carriers(source, rows)) is not None]
+        return np.any(found, 0) if found else None
+
+    def share_off_object(self, search: Search) -> float | None:
+        shares = [share for cue in self.cues if (share := cue.share_off_object(search)) is not None]
+        return float(np.mean(shares)) if shares else None
 
     def features(self, pixels: Tensor) -> Tensor | None:
         described = [each for cue in self.cues if (each := cue.features(pixels)) is not None]
@@ -239,15 +256,48 @@ def together(cues: Sequence[SwapCue]) -> SwapCue:
     parts = tuple(cast(SwapCue, part) for cue in cues for part in cue.parts)
     return parts[0] if len(parts) == 1 else Together(parts)
 
+# %% ../../nbs/api/cues/cue.ipynb #6c179b5c
+def favoured_class(cue: SwapCue, has: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> int:
+    "The class that the cue goes with, or else the one whose images most often `has` it."
+    named = [getattr(part, "goes_with", None) for part in cue.parts]
+    known = next((name for name in named if name in classes), None)
+    return list(classes).index(known) if known else int(pd.Series(has).groupby(labels).mean().idxmax())
+
 # %% ../../nbs/api/cues/cue.ipynb #a0efa8b2
 @dataclass(frozen=True, eq=False)
 class ValueCue(Cue):
     "A cue of which each image has one value. Given as a skew, it becomes the data's attribute."
+
+    @property
+    def caution(self) -> str:
+        "What a result should say of where its values come from."
+        return "The attribute is model-labelled. Check some images by eye."
 
     def as_options(self) -> dict[str, Any]:
         "The options of `load_data` that make it the attribute."
         return {"attribute": self}
 
     def values(self, source: Source, rows: np.ndarray) -> pd.DataFrame:
-        "The `attribute` of these images by their numbers, and the `margin` by which each has it."
+        "The `attribute` of these images by their numbers. One that is only a guess at groups also has a `margin`."
         raise NotImplementedError
+
+# %% ../../nbs/api/cues/cue.ipynb #3992fc33
+@dataclass(frozen=True, eq=False)
+class Having(ValueCue):
+    "Whether an image has a cue."
+
+    cue: SwapCue
+
+    @property
+    def name(self) -> str:
+        return self.cue.name
+
+    @property
+    def file_name(self) -> str:
+        return self.cue.file_name
+
+    def values(self, source: Source, rows: np.ndarray) -> pd.DataFrame:
+        has = self.cue.carriers(source, rows)
+        if has is None:
+            raise InputError(f"Every image has {self.name}, so it has no values. Give it as {flag('skew')}.")
+        return pd.DataFrame({"attribute": np.where(has, self.cue.title, "no mark")}, index=rows)

@@ -5,21 +5,25 @@
 # %% ../../nbs/api/cues/edits.ipynb #6cedf45a
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ..common.hashing import rng_for
-from .cue import SwapCue
+from .cue import Pictures, SwapCue, favoured_class
+from .sample import searched_for_marks
 from .search import Search
 from .swapping import swapped
 from ..data.pairs import Images
 from ..data.splitting import in_turns
+from ..stats.estimates import FIRST_LOOK, Estimate, at_first_look, at_last_look
 from ..stats.reliance import PairDesign, Reliance, pair_reliance
 from ..training.evaluation import predict
 
@@ -50,9 +54,22 @@ class Edits:
         "The network's classes (2, image) for the control images and for the others."
         return np.stack([predict(network, images, precision).argmax(1) for images in (self.control, self.other)])
 
-    def reliance(self, network: nn.Module, precision: str = "float32") -> Reliance | None:
-        "How far the network relies on the cue. None if the two edits are the same in every image."
-        return pair_reliance(self.design, self.answers(network, precision))
+    def __getitem__(self, part: slice) -> Edits:
+        return Edits(self.control[part], self.other[part], self.clusters[part], [each[part] for each in self.sources])
+
+    def reliance(self, network: nn.Module, is_clear: Callable[[Estimate], bool] | None = None) -> Reliance | None:
+        """How far the network relies on the cue. None if the two edits are the same in every image.
+
+        It stops after the first images if their estimate `is_clear`."""
+        if is_clear is None or len(self.control) <= FIRST_LOOK:
+            return pair_reliance(self.design, self.answers(network))
+        first, rest = self[:FIRST_LOOK], self[FIRST_LOOK:]
+        answers = first.answers(network)
+        early = pair_reliance(first.design, answers)
+        if early and is_clear(at_first_look(early.estimate)):
+            return replace(early, estimate=at_first_look(early.estimate))
+        whole = pair_reliance(self.design, np.hstack([answers, rest.answers(network)]))
+        return whole and replace(whole, estimate=at_last_look(whole.estimate))
 
 # %% ../../nbs/api/cues/edits.ipynb #83bcfe68
 @dataclass(frozen=True, eq=False)
@@ -60,17 +77,44 @@ class Experiment:
     "Images, each with a source image of its own class and one of another."
 
     images: Images
-    clusters: np.ndarray
+    clusters: np.ndarray  # numbered from 0
     same: np.ndarray  # the positions of the source images
     other: np.ndarray
+    classes: Sequence[str]
+    lenders: Images  # more images, among which those with a rare cue are found
 
-    def edits(self, cue: SwapCue, held: SwapCue | None = None) -> Edits:
-        "The swaps of a cue. One that is `held` comes from the same class both times, so that it can have no effect."
-        sides = [swapped(self.images, cue, self.images[sources]) for sources in (self.same, self.other)]
-        if held:
-            sides = [swapped(side, held, self.images[self.same]) for side in sides]
-        clusters = pd.factorize(self.clusters)[0]
-        return Edits(sides[0], sides[1], clusters, [clusters[self.same], clusters[self.other]])
+    def edits(self, cue: SwapCue, held: SwapCue | None = None, opposed: bool = False) -> Edits:
+        """The swaps of a cue. One that is `held` is the same in both, so that it can have no effect.
+
+        The held one is that of the image's own class, or if `opposed` that of another."""
+        has = cue.carriers(self.lenders.source, self.lenders.rows)
+        if has is None:
+            sources = [self.images[self.same], self.images[self.other]]
+            gives: list[Any] = [None, None]
+            clusters = [self.clusters[self.same], self.clusters[self.other]]
+        else:
+            picks = np.resize(np.flatnonzero(has), len(self.images))
+            own_class = self.images.labels == favoured_class(cue, has, self.lenders.labels, self.classes)
+            sources, gives, clusters = [self.lenders[picks]] * 2, [own_class, ~own_class], [picks]
+
+        def holding(images: Images) -> Images:
+            return swapped(images, held, self.images[self.other if opposed else self.same]) if held else images
+
+        lent = [holding(each) if held and held.put_on else each for each in sources]  # a swap may carry a mark along
+        control, other = (holding(swapped(self.images, cue, *side)) for side in zip(lent, gives))
+        return Edits(control, other, self.clusters, clusters)
+
+    def off_the_object(self, cue: SwapCue) -> Edits:
+        "The swaps of a cue, with each image's object left as it was."
+        edits = self.edits(cue)
+        control, other = (swapped(side, _OwnObject(), self.images) for side in (edits.control, edits.other))
+        return replace(edits, control=control, other=other)
+
+
+class _OwnObject(SwapCue):
+    def swap(self, own: Pictures, source: Pictures) -> Tensor:
+        masks = F.interpolate(source.objects().to(own.pixels), own.pixels.shape[2:], mode="bilinear")
+        return own.pixels.lerp(source.pixels, masks)
 
 # %% ../../nbs/api/cues/edits.ipynb #a15ea49f
 _IMAGES = 300  # which gives an effect to about 5 points
@@ -80,7 +124,12 @@ def experiment_for(search: Search) -> Experiment | None:
     "The experiment on a search's measured images. None if they do not have two classes of two images."
     sample = search.sample
     rng = rng_for(sample.seed, "effects")
-    rows = np.flatnonzero(sample.held & sample.encoded)
+    usable = sample.held & sample.encoded
+    if usable.sum() < _IMAGES and search.model.network is not None and search.searched:
+        usable = sample.encoded & ~np.isin(
+            sample.images.rows, [search.searched.images.rows, search.searched.sources.rows]
+        )
+    rows = np.flatnonzero(usable)
     rows = rng.permutation(rows[in_turns(sample.images.labels[rows], _IMAGES)])
     labels = sample.images.labels[rows]
     rows = rows[np.bincount(labels)[labels] > 1]
@@ -93,4 +142,5 @@ def experiment_for(search: Search) -> Experiment | None:
         own = np.flatnonzero(labels == label)
         same[own] = np.roll(own, 1)
         other[own] = np.resize(rng.permutation(np.flatnonzero(labels != label)), len(own))
-    return Experiment(search.images[rows], sample.clusters[rows], same, other)
+    lenders = search.images[rng.permutation(searched_for_marks(sample))]
+    return Experiment(search.images[rows], pd.factorize(sample.clusters[rows])[0], same, other, sample.classes, lenders)

@@ -22,19 +22,23 @@ from torch import Tensor
 
 from ..common.extras import FAILED_DOWNLOADS, Unavailable
 from ..common.hashing import digest
-from ..common.messages import InputError, flag, progress, say
-from ..data.cache import CACHE_FORMAT, Slots, Source, cache_folder
+from ..common.messages import InputError, flag, say
+from ..common.threads import in_parallel
+from ..data.cache import Source, per_image
 from ..data.images import opened_rgb
+from ..data.kept import PerImage, cache_folder
 from ..data.pairs import Images
 from ..options.data import ENCODER
+from ..training.hardware import pick_device
 
 # %% auto #0
 __all__ = ['REVISIONS', 'GRID', 'ENCODER_FORMAT', 'from_hub', 'load_encoder', 'why_no_encoder', 'has_objects', 'objectness',
-           'object_masks', 'originals', 'embedding_slots', 'filled', 'Encoded']
+           'object_masks', 'originals', 'batch_size', 'embeddings_of', 'Encoded']
 
 # %% ../../nbs/api/cues/encoder.ipynb #3c294155
 REVISIONS = {  # so that a change upstream changes no finding
     f"timm/{ENCODER}": "4610ca143709d58a633b6397a74412c2c3842454",
+    "timm/resnet18.tv_in1k": "bbd144b3e5565108aad885f145491d11bc6ce807",
     "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
 }
 
@@ -78,6 +82,7 @@ def from_hub(repository: str, files: Sequence[str], cache: Path) -> Path:
 GRID = 12
 
 
+@functools.cache
 def _side_for(name: str) -> int:
     import timm
 
@@ -151,45 +156,58 @@ def object_masks(scores: Tensor) -> Tensor:
 
 # %% ../../nbs/api/cues/encoder.ipynb #bcd633eb
 def _encode(encoder: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-    mean, sd = torch.tensor([encoder.pretrained_cfg["mean"], encoder.pretrained_cfg["std"]])[..., None, None]
-    last, seen, patches = encoder.blocks[-1].attn, list[Tensor](), slice(-(GRID**2), None)
+    "The tokens (N, patch, width) and the summaries (N, width + patch) of a batch, on the encoder's device."
+    mean, sd = torch.tensor([encoder.pretrained_cfg["mean"], encoder.pretrained_cfg["std"]])[..., None, None].to(pixels)
+    last = encoder.blocks[-1].attn
+    patches = slice(-(GRID**2), None)
+    seen: list[Tensor] = []
     hook = last.qkv.register_forward_hook(lambda layer, inputs, output: seen.append(output))
-    with hook, torch.no_grad(), torch.autocast("cpu", torch.bfloat16, torch.cpu._is_avx512_bf16_supported()):
+    bf16 = pixels.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    with hook, torch.no_grad(), torch.autocast("cpu", torch.bfloat16, bf16):
         tokens = encoder.forward_features((pixels - mean) / sd)[:, patches].float()
     with torch.autocast("cpu", enabled=False):
         queries, keys, _ = seen[0].float().unflatten(2, (3, last.num_heads, -1)).permute(2, 0, 3, 1, 4)
         attention = (queries[:, :, :1] @ keys[:, :, patches].mT * last.scale).softmax(3).mean((1, 2))
         return F.normalize(tokens, dim=2), torch.cat([tokens.mean(1), objectness(attention, tokens)], 1)
 
-# %% ../../nbs/api/cues/encoder.ipynb #82b55cea
-ENCODER_FORMAT = 1
-
-
+# %% ../../nbs/api/cues/encoder.ipynb #af570dc1
 def originals(source: Source, rows: np.ndarray, side: int) -> Tensor:
     "A batch from 0 to 1 of whole images, squashed to a square."
-    images = [np.asarray(opened_rgb(source.images, int(row), source.white).resize((side, side))) for row in rows]
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255
+
+    def opened(row: int) -> np.ndarray:
+        return np.asarray(opened_rgb(source.images, row, source.white).resize((side, side)))
+
+    return torch.from_numpy(np.stack(in_parallel(opened, rows.tolist()))).permute(0, 3, 1, 2) / 255
+
+# %% ../../nbs/api/cues/encoder.ipynb #3e230a02
+ENCODER_FORMAT = 1
+_BATCHES = 16, 256  # on the CPU, whose caches hold a few images' activations, and on an accelerator
 
 
-def embedding_slots(source: Source, what: object, count: int, *shape: int) -> Slots:
-    "A place in the cache for `what` is computed from these images."
-    name = digest(ENCODER_FORMAT, CACHE_FORMAT, what, source.images.key, source.images.like_viewer, source.white)
-    folder = cache_folder(source.cache) / "embeddings" / name if source.images.key else None
-    return Slots(folder, count, shape, np.float16)
+def batch_size(device: torch.device) -> int:
+    "How many images an encoder takes at once."
+    return _BATCHES[device.type != "cpu"]
 
-# %% ../../nbs/api/cues/encoder.ipynb #a4c73bcf
-def filled(
-    slots: Slots, rows: np.ndarray, encode: Callable[[np.ndarray], Tensor], title: str = "Encoding images"
-) -> np.ndarray:
-    "The values of `rows`, of which the missing ones are encoded."
-    todo = np.array(slots.missing(rows), int)
-    with progress(len(todo), title, quiet=len(todo) <= 128) as bar:
-        for part in (todo[start : start + 16] for start in range(0, len(todo), 16)):
-            slots.fill(part, dict(zip(part.tolist(), encode(part).half().numpy())).get, "Keeping")
-            bar.update(len(part))
-    return slots.values[rows]
 
-# %% ../../nbs/api/cues/encoder.ipynb #f8c2b4b7
+def embeddings_of(
+    source: Source, what: object, shape: tuple[int, ...], encode: Callable[[np.ndarray], Tensor], title: str
+) -> PerImage:
+    "What `encode` gives for each image, from a batch of rows. `what` is all else that it depends on."
+
+    def make(rows: np.ndarray) -> np.ndarray:
+        size = batch_size(pick_device(source.device))
+        return torch.cat(
+            [encode(rows[start : start + size]).half().cpu() for start in range(0, len(rows), size)]
+        ).numpy()
+
+    name = digest(ENCODER_FORMAT, what, source.white)
+    if name not in source.derived:
+        source.derived[name] = per_image(
+            source.images, source.cache, "embeddings", name, shape, np.float16, make, title
+        )
+    return source.derived[name]
+
+# %% ../../nbs/api/cues/encoder.ipynb #041a09e3
 @dataclass(frozen=True, eq=False)
 class Encoded:
     "What an encoder makes of the images of a source."
@@ -201,31 +219,35 @@ class Encoded:
     def encoder(self) -> Any:
         return load_encoder(self.name, cache_folder(self.source.cache))
 
-    @functools.cached_property
-    def _slots(self) -> Slots:
-        return embedding_slots(self.source, self.name, len(self.source.images.names), self.encoder.embed_dim + GRID**2)
-
     def _encode(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        return _encode(self.encoder, originals(self.source, rows, self.encoder.patch_embed.img_size[0]))
+        device = pick_device(self.source.device)
+        pixels = originals(self.source, rows, self.encoder.patch_embed.img_size[0])
+        return _encode(self.encoder.to(device), pixels.to(device))
 
-    def _summaries(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(filled(self._slots, rows, lambda part: self._encode(part)[1])).float()
+    @functools.cached_property
+    def _summaries(self) -> PerImage:
+        shape = (self.encoder.embed_dim + GRID**2,)
+        return embeddings_of(self.source, self.name, shape, lambda rows: self._encode(rows)[1], "Encoding images")
 
     def tokens(self, rows: np.ndarray) -> Tensor:
         "Patch tokens (N, patch, width) of length 1, in half precision."
 
-        def encode(places: np.ndarray) -> Tensor:
-            tokens, summaries = self._encode(rows[places])
-            self._slots.fill(rows[places], dict(zip(rows[places].tolist(), summaries.half().numpy())).get, "Keeping")
+        def encode(rows: np.ndarray) -> Tensor:
+            tokens, summaries = self._encode(rows)
+            new = np.isin(rows, self._summaries.missing(rows))
+            self._summaries.keep(rows[new], summaries.half().cpu().numpy()[new])
             return tokens
 
-        slots = embedding_slots(self.source, digest(self.name, rows), len(rows), GRID**2, self.encoder.embed_dim)
-        return torch.from_numpy(filled(slots, np.arange(len(rows)), encode))
+        shape = GRID**2, self.encoder.embed_dim
+        return torch.from_numpy(
+            embeddings_of(self.source, [self.name, "tokens"], shape, encode, "Encoding images")[rows]
+        )
 
     def embeddings(self, rows: np.ndarray) -> np.ndarray:
         "A row of numbers for each image."
-        return self._summaries(rows)[:, : -(GRID**2)].numpy()
+        return self._summaries[rows][:, : -(GRID**2)].astype(np.float32)
 
     def objects(self, rows: np.ndarray) -> Tensor:
         "Masks (N, 1, h, w) that are 1 on each image's object."
-        return object_masks(self._summaries(rows)[:, -(GRID**2) :].view(-1, 1, GRID, GRID))
+        scores = torch.from_numpy(self._summaries[rows][:, -(GRID**2) :]).float()
+        return object_masks(scores.view(-1, 1, GRID, GRID))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,17 @@ from ..stats.estimates import Estimate
 from ..stats.reliance import Reliance
 
 # %% auto #0
-__all__ = ['AnyFindings', 'Finding', 'SwapFinding', 'ranked', 'relied_on', 'capital', 'about_reliance']
+__all__ = ['AnyFindings', 'Priority', 'Finding', 'SwapFinding', 'ranked', 'relied_on', 'capital', 'about_reliance']
+
+# %% ../../nbs/api/cues/finding.ipynb #a3d5cef3
+class Priority(NamedTuple):
+    "What ranks a flagged finding, the weightiest first."
+
+    copies: bool = False  # they spoil every other figure
+    flip_rate: float = 0  # of a cue that decides the answers
+    put_on: bool = False  # a cue that the model relies on, and that can be no real feature
+    effect: float = 0  # of any other that it relies on
+    excess: float = 0  # by which one class has a mark more often than the others
 
 # %% ../../nbs/api/cues/finding.ipynb #d9c19a2c
 @dataclass(frozen=True, eq=False)
@@ -33,9 +43,9 @@ class Finding:
     comes_with: str | None = None  # the title of the finding that has the same cause
 
     @property
-    def priority(self) -> tuple[bool, float, float]:
-        "What puts it before other flagged findings: that it is of copies, its deciding flip rate, and its effect."
-        return False, 0, 0
+    def priority(self) -> Priority:
+        "What puts it before other flagged findings."
+        return Priority()
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -52,16 +62,37 @@ class SwapFinding(Finding):
     flip_rate: Estimate = Estimate()
     decides: bool = False  # whether its flip rate shows that it outweighs all the rest of the image
     relied: bool = False  # that, or its effect is shown to be more than small
-    on_object: bool = False  # whether it lies where the real features are
+    off_object: float | None = None  # the share of its effect, or of its pixels, that lies off the object
 
     @property
-    def priority(self) -> tuple[bool, float, float]:
+    def on_object(self) -> bool:
+        "Whether it lies where the real features are, so that its effect is no sign of a shortcut."
+        return self.off_object is not None and self.off_object < 1 / 3 and not self.cue.put_on
+
+    @property
+    def is_own_look(self) -> bool:
+        "Whether it is the colour or the texture of the object itself, which no repair should take away unasked."
+        return self.on_object and self.cue.extent == 1
+
+    @property
+    def place(self) -> str:
+        "Where its effect lies, in words. Empty if that is not known."
+        if self.off_object is None:
+            return ""
+        if self.off_object < 1 / 3:
+            return "on the object"
+        return "off the object" if self.off_object > 2 / 3 else "on and off the object"
+
+    @property
+    def priority(self) -> Priority:
+        if not self.relied:
+            return Priority()
         flip_rate = self.flip_rate.mean if self.decides else 0
-        return False, flip_rate, float(np.nan_to_num(self.effect.mean)) if self.relied else 0
+        return Priority(False, flip_rate, self.cue.put_on, float(np.nan_to_num(self.effect.mean)))
 
     @property
     def figures(self) -> dict[str, Any]:
-        return {"follow": self.flip_rate}
+        return {"follow": self.flip_rate, "place": self.place or None}
 
 # %% ../../nbs/api/cues/finding.ipynb #06e76815
 AnyFindings = TypeVar("AnyFindings", bound=Finding)
@@ -94,5 +125,8 @@ def about_reliance(finding: SwapFinding, model: str, others: Sequence[Finding] =
         mean, low, high = (round(100 * each) for each in (finding.effect.mean, *finding.effect.bounds()))
         lost = f"{mean} points (95% interval {low} to {high})"
         cost = f"its accuracy falls by {lost} when that comes from an image of another class"
+        if goes_with := getattr(finding.cue.parts[0], "goes_with", None):
+            cost = f"its accuracy falls by {lost} when that is moved from class {goes_with} to the other images"
+    place = f" ({finding.place})" if finding.place and not finding.cue.surrounds else ""
     also = f", and it also relies on {' and '.join(each.cue.name for each in others)}" if others else ""
-    return f"{capital(model)} relies on {finding.cue.name}: {cost}{also}."
+    return f"{capital(model)} relies on {finding.cue.name}{place}: {cost}{also}."

@@ -22,15 +22,16 @@ from .encoder import has_objects
 from .files import cue_bytes, cue_from_bytes
 from .finding import Finding, about_reliance, relied_on
 from .kinds.background import Background
+from .marks.patches import why_no_marks
 from .measuring import swap_findings
-from .sample import training_sample
+from .sample import sampled_positions, training_sample
 from .search import Asked, Search, start_search
-from ..data.cache import cache_folder
+from ..data.kept import cache_folder
 from ..data.pairs import Data, Images
 from ..training.evaluation import predict
 
 # %% auto #0
-__all__ = ['FOUND_FORMAT', 'FirstFinding', 'first_of', 'search_identity', 'keep_first', 'first_finding']
+__all__ = ['FOUND_FORMAT', 'FirstFinding', 'first_of', 'search_identity', 'search_key', 'keep_first', 'first_finding']
 
 # %% ../../nbs/api/cues/first_finding.ipynb #68e288e5
 class FirstFinding(NamedTuple):
@@ -39,12 +40,16 @@ class FirstFinding(NamedTuple):
     evidence: str  # a sentence, also where there is none
     cue: SwapCue | None = None
     decides: bool = False
+    own_look: bool = False  # whether it is the object's own colour or texture
 
 
 def first_of(findings: Sequence[Finding], search: Search) -> FirstFinding:
     "The first of a search's findings on which its model relies."
     if relied := relied_on(findings):
-        return FirstFinding(about_reliance(relied[0], search.model.name, relied[1:]), relied[0].cue, relied[0].decides)
+        first, *others = relied
+        return FirstFinding(
+            about_reliance(first, search.model.name, others), first.cue, first.decides, first.is_own_look
+        )
     if search.obstacle:
         return FirstFinding(f"No part of the image was tested, since {search.obstacle}.")
     untested = "" if search.has_objects else " (the background was not tested)"
@@ -60,17 +65,29 @@ def search_identity(images: Images) -> str:
     return digest(FOUND_FORMAT, revisions, Background().identity(images.source) if has_objects(images) else None)
 
 
-def _kept_at(data: Data, asked: Asked) -> Path:
-    "The file for what a search of this data finds with this model."
-    images = data.train.skewed
-    parts = [images.source.hashes[images.rows], images.labels, data.train.clusters, data.options.data_seed, asked.name]
-    parts += [search_identity(images), sorted(cue_kinds())]
+def search_key(data: Data, asked: Asked) -> str:
+    "A hash of all that decides what a search of this data finds with this model."
+    picks = sampled_positions(data.train.skewed.labels)
+    images = data.train.skewed[picks]
+    parts = [
+        images.source.hashes(images.rows),
+        images.labels,
+        data.train.clusters[picks],
+        data.options.data_seed,
+        asked.name,
+    ]
+    parts += [search_identity(images), sorted(cue_kinds()), why_no_marks(images) is None, data.classes]
     if asked.network is not None:
         weights = [value for value in asked.network.state_dict().values() if isinstance(value, Tensor)]
         parts.append(digest(*(value.cpu().double().numpy() for value in weights)))
         parts += [data.view.key, predict(asked.network, images[:8]).round(2)]
+    return digest(*parts)
+
+# %% ../../nbs/api/cues/first_finding.ipynb #df420727
+def _kept_at(data: Data, asked: Asked) -> Path:
+    "The file for what that search finds first."
     folder = writable_folder(cache_folder(data.options.cache) / "found", "the cache")
-    return folder / f"{digest(*parts)}.json"
+    return folder / f"{search_key(data, asked)}.json"
 
 # %% ../../nbs/api/cues/first_finding.ipynb #a9ca81e6
 def keep_first(data: Data, asked: Asked, first: FirstFinding) -> None:

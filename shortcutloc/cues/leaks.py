@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .cue import Cue
-from .finding import Finding, ranked
+from .finding import Finding, Priority, ranked
 from .kinds.column import ColumnFinding
 from .sample import Sample
 from ..data.pairs import Data
@@ -56,8 +56,8 @@ class CopyFinding(Finding):
     copies: Sequence[tuple[int, int]]  # their numbers, with those of the copies
 
     @property
-    def priority(self) -> tuple[bool, float, float]:
-        return bool(self.copies), 0, 0
+    def priority(self) -> Priority:
+        return Priority(copies=bool(self.copies))
 
     @property
     def figures(self) -> dict[str, Any]:

@@ -5,93 +5,146 @@
 # %% ../../nbs/api/cues/measuring.ipynb #ddb70b42
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from ..common.messages import progress
 from .cue import SwapCue, cue_kinds, together
-from .edits import Experiment, experiment_for
+from .edits import Edits, Experiment, experiment_for
 from .finding import SwapFinding, ranked
 from .search import Search
 from ..stats.estimates import SMALL_RELIANCE, Estimate
 
 # %% auto #0
-__all__ = ['HeldEffect', 'swap_findings']
+__all__ = ['swap_findings']
 
-# %% ../../nbs/api/cues/measuring.ipynb #e839fe77
+# %% ../../nbs/api/cues/measuring.ipynb #6b949c7b
+_NEEDED = 2 * SMALL_RELIANCE  # about the effect that all the images show to be more than small
+
+
 def _measured(cue: SwapCue, search: Search, experiment: Experiment | None) -> SwapFinding:
     "The cue with its flip rate and its effect, as far as the network can be asked."
     if search.trials is None:
         return SwapFinding(cue)
-    decides = search.decides(cue)
-    reliance = experiment.edits(cue).reliance(search.trials.network) if experiment else None
-    return SwapFinding(
-        cue,
-        flagged=decides,
-        effect=reliance.estimate if reliance else Estimate(),
-        reliance=reliance,
-        flip_rate=Estimate() if cue.least_flips is None else cue.flip_rate(search),
-        decides=decides,
-        relied=decides,
-        on_object=not decides and cue.is_on_object(search),
+    flip_rate = Estimate() if cue.least_flips is None else cue.flip_rate(search)
+    finding = SwapFinding(
+        cue, flip_rate=flip_rate, decides=search.decides(cue), off_object=cue.share_off_object(search)
     )
 
-# %% ../../nbs/api/cues/measuring.ipynb #1c0aeb5e
+    def is_clear(effect: Estimate) -> bool:
+        return bool(effect.high < _NEEDED or (finding.on_object and not finding.decides))
+
+    reliance = experiment and experiment.edits(cue).reliance(search.trials.network, None if cue.put_on else is_clear)
+    return replace(finding, reliance=reliance, effect=reliance.estimate) if reliance else finding
+
+# %% ../../nbs/api/cues/measuring.ipynb #839fcc57
+def _has_effect(finding: SwapFinding) -> bool:
+    "Whether its effect is shown to be more than small."
+    in_a_class = finding.cue.put_on and finding.reliance is not None and finding.reliance.class_over(SMALL_RELIANCE)
+    return bool(finding.effect.low > SMALL_RELIANCE or (in_a_class and finding.effect.low > 0))
+
+# %% ../../nbs/api/cues/measuring.ipynb #f434f342
+@dataclass(frozen=True, eq=False)
+class _Tracer:
+    "Asks a network what is left of an effect."
+
+    experiment: Experiment
+    search: Search
+    _left: dict[tuple[SwapCue, SwapCue, bool], Estimate] = field(default_factory=dict)
+
+    def _effect(self, edits: Edits) -> Estimate:
+        assert self.search.trials
+        reliance = edits.reliance(self.search.trials.network, lambda found: not found.low < _NEEDED < found.high)
+        return reliance.estimate if reliance else Estimate(0, 0)
+
+    def left(self, cue: SwapCue, held: SwapCue, opposed: bool = False) -> Estimate:
+        "The effect of a cue while another is held, as in the image's own class or as in an `opposed` one."
+        if set(cue.parts) <= set(held.parts):
+            return Estimate(0, 0)
+        if (cue, held, opposed) not in self._left:
+            self._left[cue, held, opposed] = self._effect(self.experiment.edits(cue, held, opposed))
+        return self._left[cue, held, opposed]
+
+    def placed(self, finding: SwapFinding) -> SwapFinding:
+        "The finding with the share of its effect that is left when the object stays as it is, if objects are known."
+        if finding.off_object is not None or not self.search.has_objects or not finding.effect.mean > 0:
+            return finding
+        left = self._effect(self.experiment.off_the_object(finding.cue)).mean
+        return replace(finding, off_object=float(np.clip(left / min(finding.effect.mean, _AMPLE), 0, 1)))
+
+
+_AMPLE = 0.45  # An effect that is larger than this has reached its ceiling, so a third of it is a real part
+
+# %% ../../nbs/api/cues/measuring.ipynb #e9b5eb6e
 _LITTLE = 1 / 4  # of an effect. Swaps are coarse, so even its true cause leaves some
-HeldEffect = Callable[[SwapCue, SwapCue], Estimate]  # of the first cue, with the second held
 
 
-def _likeliest_cause(findings: Sequence[SwapFinding], effect: HeldEffect) -> SwapFinding:
+def _likeliest_cause(findings: Sequence[SwapFinding], tracer: _Tracer) -> SwapFinding:
     "The finding that is best taken for the cause of the others."
 
     def explains(held: SwapFinding, other: SwapFinding) -> bool:
-        return bool(effect(other.cue, held.cue).mean < _LITTLE * other.effect.mean)
+        if held.effect.mean < min(other.effect.mean, _AMPLE) / 2:
+            return False
+        ways = [False, True] if held.cue.extent < other.cue.extent else [False]
+        return all(tracer.left(other.cue, held.cue, opposed).mean < _LITTLE * other.effect.mean for opposed in ways)
 
+    if marks := [each for each in findings if each.cue.put_on]:
+        return max(marks, key=lambda each: (len(each.cue.parts), each.effect.mean))
     by_size = sorted(findings, key=lambda each: (each.cue.extent, -each.effect.mean))
     largest = max(findings, key=lambda each: each.effect.mean)
     smaller = [each for each in by_size if each.cue.extent < largest.cue.extent]
     cause = next((each for each in smaller if explains(each, largest)), largest)
     larger = [each for each in by_size if each.cue.extent > cause.cue.extent]
-    return next((each for each in larger if not explains(cause, each) and explains(each, cause)), cause)
+    return next((each for each in larger if explains(each, cause) and not explains(cause, each)), cause)
 
-# %% ../../nbs/api/cues/measuring.ipynb #405b32b2
-def _cause_of(cue: SwapCue, causes: Sequence[SwapCue], effect: HeldEffect) -> SwapCue | None:
-    "The one among the `causes` that explains a cue's effect, or None."
+# %% ../../nbs/api/cues/measuring.ipynb #784d655a
+def _cause_of(finding: SwapFinding, causes: Sequence[SwapCue], tracer: _Tracer) -> SwapCue | None:
+    "The one among the `causes` that explains a finding's effect, or None."
+    cue = finding.cue
     if around := [cause for cause in causes if cause.surrounds and cue.surrounds]:
         return around[0]
-    if not causes or effect(cue, together(causes)).low > SMALL_RELIANCE:
+    if not causes:
         return None
-    if len(causes) == 1:
-        return causes[0]
-    return min(causes, key=lambda cause: effect(cue, cause).mean)
+    left = tracer.left(cue, causes[0] if len(causes) == 1 else together(causes))
+    if left.low > SMALL_RELIANCE and left.mean >= _LITTLE * finding.effect.mean:
+        return None
+    return causes[0] if len(causes) == 1 else min(causes, key=lambda cause: tracer.left(cue, cause).mean)
 
-# %% ../../nbs/api/cues/measuring.ipynb #c3882c42
+# %% ../../nbs/api/cues/measuring.ipynb #649eb4e7
+def _by_cause(findings: Sequence[SwapFinding], tracer: _Tracer | None) -> list[SwapFinding]:
+    "The findings, with those that the model relies on flagged, and the others' causes named."
+    settled = [
+        each for each in findings if each.decides and (each.cue.extent < 1 or not tracer or not _has_effect(each))
+    ]
+    causes = [replace(each, flagged=True, relied=True) for each in settled]
+    open_ones = [
+        each for each in findings if each not in settled and _has_effect(each) and (each.decides or not each.on_object)
+    ]
+    others = [each for each in findings if each not in settled + open_ones]
+    while open_ones and tracer:
+        finding = _likeliest_cause(open_ones, tracer)
+        open_ones.remove(finding)
+        if cause := _cause_of(finding, [each.cue for each in causes], tracer):
+            others.append(replace(finding, comes_with=cause.title))
+            continue
+        finding = tracer.placed(finding)
+        if finding.on_object and not finding.decides:
+            others.append(finding)
+        else:
+            causes.append(replace(finding, flagged=True, relied=True))
+    return causes + [each for each in others if not (each.cue.put_on and len(each.cue.parts) > 1)]
+
+# %% ../../nbs/api/cues/measuring.ipynb #d8d75ce0
 def swap_findings(search: Search) -> list[SwapFinding]:
     "A finding for every cue that any kind proposes, strongest first. Those that the model relies on are flagged."
     kinds = [kind for _, kind in sorted(cue_kinds().items()) if issubclass(kind, SwapCue)]
     cues = [cue for kind in kinds for cue in search.proposed(kind)]
-    experiment = experiment_for(search)
+    experiment = experiment_for(search) if search.trials else None
     findings = []
     with progress(len(cues), "Measuring effects") as bar:
         for cue in cues:
             findings.append(_measured(cue, search, experiment))
             bar.update()
-
-    @cache
-    def effect(cue: SwapCue, held: SwapCue) -> Estimate:
-        assert experiment and search.trials
-        reliance = experiment.edits(cue, held).reliance(search.trials.network)
-        return reliance.estimate if reliance else Estimate(0, 0)
-
-    causes = [each for each in findings if each.decides]
-    shown = [each for each in findings if not each.decides and not each.on_object and each.effect.low > SMALL_RELIANCE]
-    others = [each for each in findings if each not in causes + shown]
-    while shown:
-        finding = _likeliest_cause(shown, effect)
-        shown.remove(finding)
-        if cause := _cause_of(finding.cue, [each.cue for each in causes], effect):
-            others.append(replace(finding, comes_with=cause.title))
-        else:
-            causes.append(replace(finding, flagged=True, relied=True))
-    return ranked(causes + others)
+    return ranked(_by_cause(findings, _Tracer(experiment, search) if experiment else None))

@@ -17,8 +17,10 @@ from torch import Tensor
 
 from ..common.extras import transformers_library
 from ..common.hashing import digest
-from .encoder import ENCODER_FORMAT, embedding_slots, filled, from_hub, originals
-from ..data.cache import Slots, Source, cache_folder
+from .encoder import ENCODER_FORMAT, embeddings_of, from_hub, originals
+from ..data.cache import Source
+from ..data.kept import PerImage, cache_folder
+from ..training.hardware import pick_device
 
 # %% auto #0
 __all__ = ['SIGLIP', 'SIDE', 'siglip_folder', 'phrase_vectors', 'image_encoder', 'phrase_scores']
@@ -39,35 +41,43 @@ def _half(name: str, cache: Path) -> Any:
         return getattr(library, name).from_pretrained(siglip_folder(cache), use_safetensors=True).eval()
 
 # %% ../../nbs/api/cues/phrases.ipynb #65ea0821
+_CAPTION_TOKENS = 64
+
+
 def phrase_vectors(phrases: Sequence[str], cache: Path) -> Tensor:
-    "A vector of length 1 for each phrase."
+    "A vector of length 1 for each phrase. They are kept as images are."
+    folder = siglip_folder(cache)
     network = functools.cache(lambda: _half("SiglipTextModel", cache))
 
-    def encode(places: np.ndarray) -> Tensor:
+    def encode(places: np.ndarray) -> np.ndarray:
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.enable_padding(pad_id=1, length=64)
-        tokenizer.enable_truncation(64)
+        tokenizer.enable_padding(pad_id=1, length=_CAPTION_TOKENS)
+        tokenizer.enable_truncation(_CAPTION_TOKENS)
         captions = tokenizer.encode_batch([f"a photo of {phrases[place].lower()}" for place in places])
         with torch.no_grad():
-            return F.normalize(network()(torch.tensor([each.ids for each in captions])).pooler_output)
+            return F.normalize(network()(torch.tensor([each.ids for each in captions])).pooler_output).numpy()
 
-    folder = siglip_folder(cache)
-    kept = cache / "embeddings" / digest(ENCODER_FORMAT, SIGLIP, list(phrases))
-    slots = Slots(kept, len(phrases), (_WIDTH,), np.float16)
-    return torch.from_numpy(filled(slots, np.arange(len(phrases)), encode, "Encoding phrases")).float()
+    keys = np.array([int(digest(phrase), 16) for phrase in phrases], np.uint64)
+    kept = cache / "embeddings" / digest(ENCODER_FORMAT, SIGLIP, "phrases")
+    vectors = PerImage(lambda: kept, keys, (len(keys), _WIDTH), np.float16, encode, "Encoding phrases", chunk=16)
+    return torch.from_numpy(vectors[np.arange(len(keys))]).float()
 
 # %% ../../nbs/api/cues/phrases.ipynb #f0ab495b
 def image_encoder(cache: Path) -> Callable[[Tensor], Tensor]:
-    "A function from a batch (N, 3, `SIDE`, `SIDE`) to vectors of length 1."
+    "A function from a batch (N, 3, `SIDE`, `SIDE`) to vectors of length 1. It runs on that batch's device."
     network = functools.cache(lambda: _half("SiglipVisionModel", cache))
-    return torch.no_grad()(lambda pixels: F.normalize(network()(2 * pixels - 1).pooler_output))
+    return torch.no_grad()(lambda pixels: F.normalize(network().to(pixels.device)(2 * pixels - 1).pooler_output))
 
 # %% ../../nbs/api/cues/phrases.ipynb #c23efea5
 def phrase_scores(source: Source, rows: np.ndarray, phrases: Sequence[str]) -> np.ndarray:
     "For each image and phrase, the cosine of their vectors."
     cache = cache_folder(source.cache)
-    texts, encode = phrase_vectors(phrases, cache), image_encoder(cache)
-    slots = embedding_slots(source, SIGLIP, len(source.images.names), _WIDTH)
-    return filled(slots, rows, lambda part: encode(originals(source, part, SIDE))) @ texts.numpy().T
+    texts = phrase_vectors(phrases, cache)
+    encoder = image_encoder(cache)
+
+    def encode(rows: np.ndarray) -> Tensor:
+        return encoder(originals(source, rows, SIDE).to(pick_device(source.device)))
+
+    return embeddings_of(source, SIGLIP, (_WIDTH,), encode, "Matching words")[rows] @ texts.numpy().T

@@ -5,6 +5,7 @@
 # %% ../../nbs/api/cues/sample.ipynb #24fc01ac
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +18,8 @@ from ..data.pairs import Data, Images
 from ..data.splitting import in_turns, stratified_order
 
 # %% auto #0
-__all__ = ['MOST', 'SIDE', 'MEASURED_SHARE', 'Sample', 'draw_sample', 'training_groups', 'training_sample']
+__all__ = ['MOST', 'SIDE', 'MEASURED_SHARE', 'Sample', 'sampled_positions', 'draw_sample', 'training_groups', 'training_sample',
+           'searched_for_marks']
 
 # %% ../../nbs/api/cues/sample.ipynb #3acc2b43
 MOST = 4000  # images: a probe's AUC is then good to about 0.02
@@ -35,6 +37,7 @@ class Sample:
     clusters: np.ndarray  # what is independent: the user's group, or else the image
     seed: int
     encoded: np.ndarray  # which of them the encoder sees
+    classes: Sequence[str]
 
 # %% ../../nbs/api/cues/sample.ipynb #b95e0f40
 def _small_copies(images: Images) -> Images:
@@ -53,12 +56,21 @@ def _held_part(labels: np.ndarray, clusters: np.ndarray, seed: int) -> np.ndarra
     return np.isin(clusters, names[order[: round(MEASURED_SHARE * len(names))]])
 
 # %% ../../nbs/api/cues/sample.ipynb #76269d69
-def draw_sample(images: Images, clusters: np.ndarray | None = None, seed: int = 0) -> Sample:
+def sampled_positions(labels: np.ndarray) -> np.ndarray:
+    "Which of some images an audit takes."
+    return np.sort(in_turns(labels, MOST))
+
+
+def draw_sample(
+    images: Images, clusters: np.ndarray | None = None, seed: int = 0, classes: Sequence[str] = ()
+) -> Sample:
     "A sample of the images, split for searching and for measuring."
-    picks = np.sort(in_turns(images.labels, MOST))
+    picks = sampled_positions(images.labels)
     encoded = np.isin(picks, in_turns(images.labels, FITTED))
     images, clusters = images[picks], (images.rows if clusters is None else clusters)[picks]
-    return Sample(images, _small_copies(images), _held_part(images.labels, clusters, seed), clusters, seed, encoded)
+    held = _held_part(images.labels, clusters, seed)
+    classes = classes or [str(label) for label in range(images.labels.max() + 1)]
+    return Sample(images, _small_copies(images), held, clusters, seed, encoded, classes)
 
 # %% ../../nbs/api/cues/sample.ipynb #0888b410
 def training_groups(data: Data) -> np.ndarray | None:
@@ -73,4 +85,14 @@ def training_groups(data: Data) -> np.ndarray | None:
 def training_sample(data: Data) -> Sample:
     "The sample of a data set's training images."
     groups = training_groups(data)
-    return draw_sample(data.train.skewed, data.train.clusters if groups is None else groups, data.options.data_seed)
+    clusters = data.train.clusters if groups is None else groups
+    return draw_sample(data.train.skewed, clusters, data.options.data_seed, data.classes)
+
+# %% ../../nbs/api/cues/sample.ipynb #abc0357a
+_FOR_MARKS = 640  # images. A mark on one in a hundred is then on more than five
+
+
+def searched_for_marks(sample: Sample) -> np.ndarray:
+    "The positions in the sample of the images in which marks are looked for and counted."
+    encoded = np.flatnonzero(sample.encoded)
+    return np.sort(encoded[in_turns(sample.images.labels[encoded], _FOR_MARKS)])

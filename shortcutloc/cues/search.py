@@ -18,14 +18,15 @@ from torch import nn
 from ..common.hashing import rng_for
 from .cue import SwapCue
 from .encoder import has_objects
+from .marks.pointing import Examples
 from .sample import SIDE, Sample
 from .swapping import swapped
 from ..data.pairs import Images
 from ..models.architectures import small_cnn
-from ..stats.estimates import Estimate, proportion
+from ..stats.estimates import FIRST_LOOK, Estimate, at_first_look, at_last_look, proportion
 from ..stats.scores import log_odds
 from ..training.evaluation import finite, predict
-from ..training.hardware import seeded
+from ..training.hardware import pick_device, seeded
 from ..training.loop import Batches, Learner, fit
 from ..training.recipes import Recipe
 
@@ -50,9 +51,10 @@ def _small_network(sample: Sample) -> nn.Sequential:
     steps = np.clip(len(images) // 3, *_STEPS)
     recipe = Recipe(epochs=math.ceil(steps / math.ceil(len(images) / _BATCH)), batch_size=_BATCH)
     even = 1 / np.bincount(images.labels)[images.labels]
-    batches = Batches([images], _BATCH, recipe.epochs, sample.seed, weights=even)
+    device = pick_device(images.source.device)
+    batches = Batches([images], _BATCH, recipe.epochs, sample.seed, device, even)
     with seeded(sample.seed, "audit"), torch.enable_grad():
-        network = small_cnn(int(sample.small.labels.max()) + 1)
+        network = small_cnn(int(sample.small.labels.max()) + 1).to(device)
         fit(Learner(network, recipe, len(batches), sample.seed), batches, title="Training a small network")
     return network.eval()
 
@@ -74,16 +76,15 @@ _SURELY = 0.999  # the level of that test: an audit of noise must not go on to f
 _AMPLE = 30  # images, with which a good network is told from chance
 
 
-def _why_not_asked(right: np.ndarray, sample: Sample) -> str | None:
-    "Why a network that gets these images of the sample `right` cannot be asked. None if it can."
-    labels, held = sample.images.labels, sample.held
-    accuracy, count = _balanced_accuracy(right[held], labels[held], sample.clusters[held])
+def _why_not_asked(right: np.ndarray, labels: np.ndarray, held: np.ndarray, clusters: np.ndarray) -> str | None:
+    "Why a network that gets these images `right` cannot be asked. None if it can."
+    accuracy, count = _balanced_accuracy(right[held], labels[held], clusters[held])
     chance = 1 / len(set(labels[held]))
     reached = f"balanced accuracy {accuracy:.0%} on {held.sum():,} images"
     if not _clearly_above(chance, accuracy, max(held.sum(), _AMPLE), _SURELY):
         return f"the network is not clearly better than chance ({reached})"
     if not _clearly_above(chance, accuracy, count, _SURELY):
-        fewest = pd.Series(sample.clusters[held]).groupby(labels[held]).nunique().min()
+        fewest = pd.Series(clusters[held]).groupby(labels[held]).nunique().min()
         cause = f"the smallest class has only {fewest:,} of the independent images that are measured"
         return f"{cause}, too few to tell the network from chance ({reached})"
     if min(len(set(labels[right & side])) for side in (held, ~held)) < 2:
@@ -105,6 +106,24 @@ class Trials:
         images = swapped(self.images, cue, self.sources) if cue else self.images
         return predict(self.network, swapped(images, kept, self.images) if kept else images)
 
+    def __getitem__(self, part: slice) -> Trials:
+        images = self.images[part]
+        return Trials(self.network, images, self.sources[part], min(self.independent, len(images) * 0.8))
+
+    def flip_rate(self, cue: SwapCue, kept: SwapCue | None = None) -> Estimate:
+        "How often the answer flips to the source image's class. It stops early if that is clearly under one half."
+
+        def flipped(part: slice) -> np.ndarray:
+            return self[part].scores(cue, kept).argmax(1) == self.sources.labels[part]
+
+        if len(self.images) <= FIRST_LOOK:
+            return proportion(flipped(slice(None)).mean(), self.independent)
+        first = flipped(slice(FIRST_LOOK))
+        early = at_first_look(proportion(first.mean(), self[:FIRST_LOOK].independent))
+        if early.high < 1 / 2:
+            return early
+        return at_last_look(proportion(np.r_[first, flipped(slice(FIRST_LOOK, None))].mean(), self.independent))
+
 # %% ../../nbs/api/cues/search.ipynb #14535b04
 def _draw_trials(network: nn.Module, images: Images, clusters: np.ndarray, count: int, seed: int) -> Trials:
     "Up to `count` trials among the `images`."
@@ -124,9 +143,10 @@ class Search:
     model: Asked
     obstacle: str | None = None  # why it cannot be asked. Then there are no trials
     accuracy: float = math.nan  # balanced, on the images that are measured
-    odds: np.ndarray | None = None  # its log odds (image, class) on the sample
+    scores: np.ndarray | None = None  # its outputs (image, class) on the sample; NaN where it was not asked
     searched: Trials | None = None
     trials: Trials | None = None
+    examples: Examples | None = None  # of a suspect that the user points at
     _rates: dict[Any, Estimate] = field(default_factory=dict)
     _proposals: dict[type, list[SwapCue]] = field(default_factory=dict)
 
@@ -134,6 +154,15 @@ class Search:
     def images(self) -> Images:
         "The sample, as the network that was asked gets it."
         return self.sample.small if self.model.network is None else self.sample.images
+
+    def odds(self, among: np.ndarray | None = None) -> np.ndarray | None:
+        "The network's log odds (image, class) on the sample, or at least on the images `among` it."
+        if self.scores is None or self.trials is None:
+            return None
+        unasked = np.isnan(self.scores[:, 0]) & (True if among is None else among)
+        if unasked.any():
+            self.scores[unasked] = finite(predict(self.trials.network, self.images[unasked]))
+        return log_odds(self.scores)
 
     @cached_property
     def has_objects(self) -> bool:
@@ -152,8 +181,7 @@ class Search:
             return Estimate()
         key = tuple(each and each.identity(self.images.source) for each in (cue, kept))
         if key not in self._rates:
-            flipped = self.trials.scores(cue, kept).argmax(1) == self.trials.sources.labels
-            self._rates[key] = proportion(flipped.mean(), self.trials.independent)
+            self._rates[key] = self.trials.flip_rate(cue, kept)
         return self._rates[key]
 
     def decides(self, cue: SwapCue) -> bool:
@@ -165,23 +193,28 @@ class Search:
 
 # %% ../../nbs/api/cues/search.ipynb #33777462
 _MEASURED_TRIALS = 400  # which gives a flip rate to 5 points
-_SEARCHED_TRIALS = 64  # each is run some 150 times. Images that are larger than the small copies get half as many
+_SEARCHED_TRIALS = 64  # each is run many times. Images that are larger than the small copies get half as many
 
 
-def start_search(sample: Sample, model: Asked | None = None) -> Search:
+def start_search(sample: Sample, model: Asked | None = None, examples: Examples | None = None) -> Search:
     "The search of a sample with a model. By default a small network is trained and asked."
     model = model or Asked()
     labels, held, clusters = sample.images.labels, sample.held, sample.clusters
     if min(len(set(labels[side])) for side in (held, ~held)) < 2:
-        return Search(sample, model, "there are too few images or groups to search on some and measure on others")
+        too_few = "there are too few images or groups to search on some and measure on others"
+        return Search(sample, model, too_few, examples=examples)
     images = sample.small if model.network is None else sample.images
     network = _small_network(sample) if model.network is None else model.network
-    scores = finite(predict(network, images))
-    right = scores.argmax(1) == labels
-    accuracy, _ = _balanced_accuracy(right[held], labels[held], clusters[held])
-    if obstacle := _why_not_asked(right, sample):
-        return Search(sample, model, obstacle, accuracy)
-    count = _SEARCHED_TRIALS if images.view.size <= SIDE else _SEARCHED_TRIALS // 2
+    large = images.view.size > SIDE
+    asked = sample.encoded if large else np.ones(len(images), bool)  # a large image is slow to answer
+    answered = finite(predict(network, images[asked]))
+    scores = np.full((len(images), answered.shape[1]), np.nan)
+    scores[asked] = answered
+    right = asked & (scores.argmax(1) == labels)
+    accuracy, _ = _balanced_accuracy(right[asked & held], labels[asked & held], clusters[asked & held])
+    if obstacle := _why_not_asked(right[asked], labels[asked], held[asked], clusters[asked]):
+        return Search(sample, model, obstacle, accuracy, examples=examples)
+    count = _SEARCHED_TRIALS // 2 if large else _SEARCHED_TRIALS
     searched = _draw_trials(network, images[right & ~held], clusters[right & ~held], count, sample.seed)
     trials = _draw_trials(network, images[right & held], clusters[right & held], _MEASURED_TRIALS, sample.seed)
-    return Search(sample, model, None, accuracy, log_odds(scores), searched, trials)
+    return Search(sample, model, None, accuracy, scores, searched, trials, examples)

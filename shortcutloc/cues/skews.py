@@ -20,7 +20,7 @@ from torch import Tensor
 from ..common.checks import Registry
 from ..common.hashing import digest, rng_for
 from ..common.messages import InputError, flag
-from .cue import Pictures, SwapCue
+from .cue import Pictures, SwapCue, favoured_class
 from .encoder import Encoded
 from ..data.cache import Source, decode, to_device
 from ..data.geometry import resize
@@ -49,17 +49,18 @@ class SkewContext:
     plans: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     white: int | None = None
     encoder: str = ENCODER
+    device: str = "auto"  # of the encoder
+    lazy: bool = False  # whether an image is decoded only when it is read
 
     @cached_property
     def source(self) -> Source:
         "The images that the plans name, decoded when they are first needed."
-        source = decode(self.listing.images, self._rows, self.shape, self.cache, self.white)
+        source = decode(self.listing.images, self._rows, self.shape, self.cache, self.white, lazy=self.lazy)
+        source = replace(source, encoder=self.encoder, device=self.device)
         if self.masks:
-            return replace(source, objects=self._masks, objects_identity=self._mask_hashes, encoder=self.encoder)
+            return replace(source, objects=self._masks, objects_identity=self._mask_hashes)
         objects = Encoded(source, self.encoder).objects
-        return replace(
-            source, objects=objects, objects_identity=lambda: self.encoder, encoder=self.encoder, coarse=True
-        )
+        return replace(source, objects=objects, objects_identity=lambda: self.encoder, coarse=True)
 
     @property
     def _rows(self) -> np.ndarray:
@@ -68,7 +69,7 @@ class SkewContext:
         return np.unique(np.concatenate(rows))
 
     def _mask_hashes(self) -> np.ndarray:
-        return self.decoded_masks.hashes[self._rows]
+        return self.decoded_masks.hashes(self._rows)
 
     @cached_property
     def decoded_masks(self) -> Source:
@@ -99,6 +100,10 @@ class Skew:
         "A batch (N, 3, H, W) from 0 to 1, with each image's cue. `pixels` stays as it is."
         raise NotImplementedError
 
+    def adjusted(self, plans: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+        "The plans of the pairs, with any change that this skew needs."
+        return plans
+
 
 SKEWS = Registry[type[Skew]]("skew")
 
@@ -120,6 +125,25 @@ def _source_table(context: SkewContext) -> np.ndarray:
         table[rows, label] = pool[(picks + itself) % len(pool)]
     return table
 
+# %% ../../nbs/api/cues/skews.ipynb #a0a6b839
+def _carrier_table(context: SkewContext, cue: SwapCue) -> np.ndarray:
+    "The same table for a cue that only some images have. Each image has one source image, which has the cue."
+    draws = context.draws("donor")
+    pools = {}
+    for split, plan in context.plans.items():
+        rows = plan["clean"].to_numpy()
+        pools[split] = rows[np.asarray(cue.carriers(context.source, rows))]
+    table = np.zeros((len(draws), len(context.attributes)), np.int32)
+    for split, plan in context.plans.items():
+        pool = pools[split] if len(pools[split]) else pools["train"]
+        rows = plan["clean"].to_numpy()
+        if len(rows) and not len(pool):
+            where = "test" if context.plans["train"].empty else "training"
+            why = "A saved cue holds no image to take it from, so add a few that have it"
+            raise InputError(f"None of the {where} images has {cue.name}. {why}.")
+        table[rows] = pool[draws[rows] % max(len(pool), 1), None]
+    return table
+
 # %% ../../nbs/api/cues/skews.ipynb #030a74c3
 class SwapSkew(Skew):
     "A skew whose cue is a part of another image."
@@ -132,7 +156,10 @@ class SwapSkew(Skew):
         self.cue = cue
         self.source = context.source
         cue.check(self.source)
-        self.source_rows = _source_table(context)
+        plan = context.plans["test" if context.plans["train"].empty else "train"]
+        has = cue.carriers(self.source, plan["clean"].to_numpy())
+        self.favoured = None if has is None else favoured_class(cue, has, plan["label"].to_numpy(), context.attributes)
+        self.source_rows = _source_table(context) if has is None else _carrier_table(context, cue)
         self.family = cue.family or cue.kind
         self.identity = digest(cue.options or None, self.source_rows)
         if others := cue.depends_on(self.source):
@@ -140,8 +167,20 @@ class SwapSkew(Skew):
 
     def paint(self, pixels: Tensor, attributes: np.ndarray, rows: np.ndarray, held_out: bool) -> Tensor:
         sources = self.source_rows[rows, attributes]
-        theirs = Pictures(self.source.read(sources, pixels.device), self.source, sources)
+        gives = None if self.favoured is None else attributes == self.favoured
+        theirs = Pictures(self.source.read(sources, pixels.device), self.source, sources, gives=gives)
         return self.cue.swap(Pictures(pixels, self.source, rows), theirs)
+
+    def adjusted(self, plans: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+        "Of three classes, two would both lack such a cue. So the counter-shortcut image of either gets it."
+
+        def against(plan: pd.DataFrame) -> pd.DataFrame:
+            return plan.assign(counter_cue=plan["counter_cue"].where(plan["label"] == self.favoured, self.favoured))
+
+        return {
+            split: plan if self.favoured is None or "counter" not in plan else against(plan)
+            for split, plan in plans.items()
+        }
 
 # %% ../../nbs/api/cues/skews.ipynb #c047441b
 def paint_all(

@@ -19,11 +19,16 @@ from ..data.pairs import Images
 __all__ = ['swapped', 'fresh_pairs']
 
 # %% ../../nbs/api/cues/swapping.ipynb #a3ca3c54
-def swapped(images: Images, cue: SwapCue, sources: Images) -> Images:
-    "Each of the `images` with the cue of the source image in the same position. Their attributes are those positions."
+def swapped(images: Images, cue: SwapCue, sources: Images, gives: np.ndarray | None = None) -> Images:
+    """Each of the `images` with the cue of the source image in the same position. Their attributes are those positions.
+
+    Of a cue that only some images have, `gives` says which get it. The others get the same edit without it."""
 
     def paint(pixels: Tensor, positions: np.ndarray, rows: np.ndarray) -> Tensor:
-        return cue.swap(Pictures.of(images[positions], pixels.device), Pictures.of(sources[positions], pixels.device))
+        theirs = Pictures.of(sources[positions], pixels.device)._replace(
+            gives=None if gives is None else gives[positions]
+        )
+        return cue.swap(Pictures.of(images[positions], pixels.device), theirs)
 
     return replace(images, attributes=np.arange(len(images)), paint=paint)
 
@@ -33,12 +38,13 @@ class _FreshPairs(Images):
     cue: SwapCue
     sources: Images
     against: float
+    sometimes: bool  # whether the cue is put on only half of the time
 
     def _sources(self, seed: int | None) -> Images:
         "A source image for each image."
         rng = rng_for(seed, "donors", digest(self.rows))
         labels = self.sources.labels
-        even = 1 / np.bincount(labels)[labels]
+        even = np.ones(len(labels)) if self.sometimes else 1 / np.bincount(labels)[labels]
         values = self.attributes if self.against != 1 else np.zeros(len(self), int)
         picks = np.zeros(len(self), int)
         for value in np.unique(values):
@@ -48,7 +54,8 @@ class _FreshPairs(Images):
 
     def pixels(self, device: torch.device | str = "cpu", seed: int | None = None) -> Tensor:
         own = Pictures(super().pixels(device), self.source, self.rows, training=seed is not None)
-        return self.cue.swap(own, Pictures.of(self._sources(seed), device))
+        gives = rng_for(seed, "gives", digest(self.rows)).random(len(self)) < 1 / 2 if self.sometimes else None
+        return self.cue.swap(own, Pictures.of(self._sources(seed), device)._replace(gives=gives))
 
     def changed(self, device: torch.device | str = "cpu", seed: int | None = None) -> Tensor:
         return self.pixels(device, seed)
@@ -57,4 +64,7 @@ class _FreshPairs(Images):
 def fresh_pairs(images: Images, cue: SwapCue, against: float = 1) -> Images:
     "Clean versions of `images`, with new source images from among them at each draw. They keep their attributes."
     kept = {each.name: getattr(images, each.name) for each in fields(Images)}
-    return _FreshPairs(**kept, cue=cue, sources=images, against=against)
+    has = cue.carriers(images.source, images.rows)
+    sometimes = has is not None and bool(has.any())
+    sources = images[np.asarray(has)] if sometimes else images
+    return _FreshPairs(**kept, cue=cue, sources=sources, against=against, sometimes=sometimes)

@@ -17,8 +17,7 @@ from ..common.messages import InputError, flag, progress
 from .concepts import ConceptFinding
 from .encoder import GRID, originals
 from .kinds.groups import SHOWN, GroupsFinding
-from .phrases import image_encoder, phrase_vectors
-from .sample import SIDE
+from .phrases import SIDE, image_encoder, phrase_vectors
 from ..data.geometry import cut
 
 # %% auto #0
@@ -48,9 +47,9 @@ _MOST = 2000
 
 
 def word_list(words: str | Path | Sequence[str] | None) -> list[str]:
-    "Ours, those of a text file with a phrase on each line, or those given. `none` gives no words."
-    if words is None or words == "none":
-        return [] if words else WORDS
+    "Ours for `built-in`, those of a text file with a phrase on each line, or those given. By default there are none."
+    if words is None or words in ("none", "built-in"):
+        return WORDS if words == "built-in" else []
     try:
         lines = Path(words).expanduser().read_text("utf-8-sig").splitlines() if isinstance(words, str | Path) else words
     except (OSError, UnicodeError) as error:
@@ -73,10 +72,10 @@ _WINDOW = 5  # patches
 
 
 def _close_ups(cue: ConceptFinding) -> Tensor:
-    best = F.avg_pool2d(cue.patches, _WINDOW, 1).flatten(1).argmax(1).numpy()
+    best = F.avg_pool2d(cue.patches[:SHOWN], _WINDOW, 1).flatten(1).argmax(1).numpy()
     centres = (np.stack(np.divmod(best, GRID - _WINDOW + 1)[::-1], 1) + _WINDOW / 2) / GRID
     boxes = np.c_[centres, np.full(centres.shape, _WINDOW / GRID)]
-    return cut(originals(cue.images.source, cue.images.rows, 2 * SIDE), boxes, (SIDE, SIDE))
+    return cut(originals(cue.images.source, cue.images.rows[:SHOWN], 2 * SIDE), boxes, (SIDE, SIDE))
 
 # %% ../../nbs/api/cues/words.ipynb #c8fa175e
 def with_words(

@@ -28,9 +28,9 @@ from PIL import Image
 from ..common.files import atomic
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, some
-from .cache import cache_folder
 from .columns import Columns
-from .images import RawImages, array_images, join_images, open_image, printable, stamp
+from .images import RawImages, array_images, join_images, numbered_keys, open_image, printable, stamp
+from .kept import cache_folder
 from .readers import Listing, join_listings, label_column
 from .tables import DAMAGED, LABEL_NAMES, SPLIT_NAMES, find_column
 
@@ -126,7 +126,8 @@ def _parquet_images(path: Path, column: str, load: Callable[[Path, str, int], An
     with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):  # decoding names the images at fault
         shapes = {open_row(row).size[::-1] for row in range(min(200, starts[-1]))}
         shape = shapes.pop() if len(shapes) == 1 else None
-    return RawImages([f"{path.name} row {row}" for row in range(starts[-1])], open_row, digest(stamp(path)), shape)
+    names = [f"{path.name} row {row}" for row in range(starts[-1])]
+    return RawImages(names, open_row, numbered_keys(digest(stamp(path)), len(names)), shape)
 
 # %% ../../nbs/api/data/archives.ipynb #81fbe835
 def _class_names(names: Sequence[str]) -> list[str]:

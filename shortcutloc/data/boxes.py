@@ -19,7 +19,8 @@ from .readers import Listing
 from .splitting import in_order
 
 # %% auto #0
-__all__ = ['CLASSES', 'Box', 'checked_box', 'box_listing', 'object_kinds', 'box_arrays', 'padded', 'refuse_boxes']
+__all__ = ['CLASSES', 'Box', 'checked_box', 'box_listing', 'with_both_classes', 'object_kinds', 'box_arrays', 'padded',
+           'refuse_boxes']
 
 # %% ../../nbs/api/data/boxes.ipynb #28a0b832
 class Box(NamedTuple):
@@ -54,11 +55,16 @@ CLASSES = ["no object", "object"]
 def box_listing(boxes: dict[Path, list[Box]], splits: Sequence[str | None], root: Path, notes: list[str]) -> Listing:
     "The listing of images with their `boxes`, and a split for each or for none."
     table = pd.DataFrame({"label": [CLASSES[bool(own)] for own in boxes.values()], "boxes": list(boxes.values())})
-    if table["label"].nunique() < 2:
-        found = f"{'Every' if any(boxes.values()) else 'No'} image of {root} has an object"
-        raise InputError(f"{found}. A shortcut is found by comparing images with and without one, so give both.")
     table = table.assign(split=splits) if any(splits) else table
     return Listing(table, file_images(list(boxes)), CLASSES, root, notes=notes)
+
+# %% ../../nbs/api/data/boxes.ipynb #258e632d
+def with_both_classes(listing: Listing) -> Listing:
+    "The listing, if some of its images have an object and some have none. Raises `InputError` otherwise."
+    if listing.table["label"].nunique() < 2:
+        found = f"{'Every' if listing.table['boxes'].map(bool).any() else 'No'} image of {listing.root} has an object"
+        raise InputError(f"{found}. A shortcut is found by comparing images with and without one, so give both.")
+    return listing
 
 # %% ../../nbs/api/data/boxes.ipynb #145afa67
 def object_kinds(listing: Listing) -> list[str]:

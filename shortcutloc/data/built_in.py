@@ -18,7 +18,7 @@ from ..common.files import atomic, write_text
 from ..common.hashing import rng_for
 from ..common.messages import InputError, flag
 from .archives import idx_arrays
-from .cache import cache_folder
+from .kept import cache_folder
 from .splitting import stratified_order
 
 # %% auto #0

@@ -22,12 +22,13 @@ from ..common.hashing import digest
 from ..common.messages import InputError, flag, some
 from .annotations import read_boxes, read_coco_file
 from .archives import idx_arrays, image_column, read_npz, read_parquet
+from .boxes import with_both_classes
 from .built_in import Digits, built_in_digits, download_mnist
-from .cache import cache_folder
 from .columns import Columns
 from .folders import NoClasses, read_folders, read_pairs, split_folders, subfolders
 from .geometry import View
 from .images import images_under, is_hidden, printable
+from .kept import cache_folder
 from shortcutloc.data.paper_datasets import (
     find,
     find_places,
@@ -160,7 +161,7 @@ def _read_file(path: Path, columns: Columns, root: Path | None, cache: Any) -> L
     if suffix == ".parquet" and image_column(path):
         return read_parquet([path], columns)
     if suffix == ".json" and columns == Columns():
-        return read_coco_file(path, root)
+        return with_both_classes(read_coco_file(path, root))
     if table_kind(path) in TABLE_SUFFIXES:
         return read_file_table(path, columns, root)
     raise InputError(
@@ -191,7 +192,8 @@ def _split_tables(path: Path, columns: Columns, root: Path | None) -> Listing | 
 # %% ../../nbs/api/data/catalogue.ipynb #3075e8da
 def _read_unnamed(path: Path, root: Path | None, cache: Any) -> Listing:
     try:
-        return read_boxes(path) or read_folders(path)
+        boxed = read_boxes(path)
+        return with_both_classes(boxed) if boxed else read_folders(path)
     except NoClasses as error:
         if listing := _split_tables(path, Columns(), root):
             return listing

@@ -20,8 +20,9 @@ from torch import Tensor
 from ..common.files import atomic
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, progress, some
-from .cache import cache_folder, decode
+from .cache import decode
 from .geometry import blur, centre_boxes, cut
+from .kept import PerImage, cache_folder
 from .readers import Listing
 from ..options.data import DataOptions
 
@@ -162,7 +163,7 @@ def _all_matches(held: Tensor, known: Tensor) -> np.ndarray:
 _EARLIER = {"test": ("train", "val"), "val": ("train",)}
 
 
-def _across_splits(splits: pd.Series, pixels: np.ndarray) -> np.ndarray:
+def _across_splits(splits: pd.Series, pixels: np.ndarray | PerImage) -> np.ndarray:
     "The rows of `_matches` by the images' numbers. `splits` has each image's split."
     pairs = [np.empty((0, 3), int)]
     for split, earlier in _EARLIER.items():
@@ -183,7 +184,7 @@ def _kept_pairs(listing: Listing, options: DataOptions) -> np.ndarray:
     if splits.nunique() < 2:
         return np.empty((0, 3), int)
     source = decode(listing.images, rows, (_SIDE, _SIDE), options.cache, options.white, strict=False)
-    path = cache_folder(options.cache) / "copies" / f"{digest(_SEARCH, rows, source.hashes[rows], splits.tolist())}.npy"
+    path = cache_folder(options.cache) / "copies" / f"{digest(_SEARCH, rows, source.hashes(rows), splits.tolist())}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(path)
     pairs = _across_splits(splits, source.pixels)

@@ -27,8 +27,9 @@ from .dicom import DICOM_SUFFIXES, is_dicom, open_dicom
 
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'EXTENSIONS', 'RawImages', 'open_image', 'why_unidentified', 'stamp', 'is_hidden', 'files_under',
-           'is_image', 'images_under', 'printable', 'file_images', 'to_image', 'array_images', 'join_images',
-           'turned_back', 'as_stored', 'is_deep', 'deep_values', 'survey', 'white_level', 'to_rgb', 'opened_rgb']
+           'is_image', 'images_under', 'printable', 'file_images', 'numbered_keys', 'to_image', 'array_images',
+           'join_images', 'turned_back', 'as_stored', 'is_deep', 'deep_values', 'survey', 'white_level', 'to_rgb',
+           'opened_rgb']
 
 # %% ../../nbs/api/data/images.ipynb #d174af3a
 MAX_PIXELS = 50_000_000
@@ -53,7 +54,7 @@ class RawImages:
 
     names: Sequence[str]
     open: Callable[[int], Image.Image]
-    key: str | None = None  # None: they are in memory already, and are not cached
+    keys: np.ndarray | None = None  # each one's name in the cache. None: they are in memory already, and are not cached
     shape: tuple[int, int] | None = None  # height and width, where all have the same
     paths: Sequence[Path] | None = None
     like_viewer: bool = False  # whether they are read as `to_rgb` describes it
@@ -153,8 +154,13 @@ def printable(name: object) -> str:
 # %% ../../nbs/api/data/images.ipynb #a424c20d
 def file_images(paths: Sequence[Path]) -> RawImages:
     "Images that are files."
-    key = digest([stamp(path) for path in paths])
-    return RawImages([printable(path) for path in paths], lambda row: open_image(paths[row]), key, paths=paths)
+    keys = np.array([int(digest(stamp(path)), 16) for path in paths], np.uint64)
+    return RawImages([printable(path) for path in paths], lambda row: open_image(paths[row]), keys, paths=paths)
+
+
+def numbered_keys(key: str | None, count: int) -> np.ndarray | None:
+    "The `keys` of the images in one file, from that file's hash."
+    return None if key is None else np.uint64(int(key, 16)) + np.arange(count, dtype=np.uint64)
 
 # %% ../../nbs/api/data/images.ipynb #ffa59c78
 def to_image(value: Any) -> Image.Image:
@@ -185,7 +191,8 @@ def array_images(images: Any, name: str = "image", key: str | None = None) -> Ra
             shape = to_image(images[0]).size[::-1]
         except InputError as error:
             raise InputError(f"Cannot use {name} 0: {error}.") from None
-    return RawImages([f"{name} {row}" for row in range(len(images))], lambda row: to_image(images[row]), key, shape)
+    names = [f"{name} {row}" for row in range(len(images))]
+    return RawImages(names, lambda row: to_image(images[row]), numbered_keys(key, len(names)), shape)
 
 # %% ../../nbs/api/data/images.ipynb #47f71d09
 def join_images(parts: Sequence[RawImages]) -> RawImages:
@@ -196,12 +203,13 @@ def join_images(parts: Sequence[RawImages]) -> RawImages:
         which = int(np.searchsorted(starts, row, side="right")) - 1
         return parts[which].open(int(row - starts[which]))
 
-    keys, shapes = [part.key for part in parts], {part.shape for part in parts}
+    keys = [part.keys for part in parts if part.keys is not None]
+    shapes = {part.shape for part in parts}
     paths = [path for part in parts for path in part.paths or []]
     return RawImages(
         [name for part in parts for name in part.names],
         open_row,
-        digest(keys) if all(keys) else None,
+        np.concatenate(keys) if len(keys) == len(parts) else None,
         shapes.pop() if len(shapes) == 1 else None,
         paths if len(paths) == starts[-1] else None,
     )

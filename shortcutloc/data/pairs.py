@@ -23,12 +23,14 @@ from ..common.checks import choose
 from ..common.hashing import rng_for
 from ..common.messages import progress, some
 from ..common.settings import Settings
-from .cache import Source, cache_folder, decode
+from ..common.threads import in_parallel
+from .cache import Source, decode
 from .catalogue import full_path
 from .copies import find_copies
 from .dicom import DICOM_SUFFIXES, declares_burned_in
 from .geometry import View, as_images, transformed
 from .images import EXTENSIONS, images_under, opened_rgb
+from .kept import cache_folder
 from .readers import Listing
 from .splitting import stratified_order
 from ..options.data import DataOptions
@@ -74,7 +76,7 @@ class Images:
     def framed(self, device: torch.device | str = "cpu", seed: int | None = None) -> Tensor:
         "The images cropped and resized, still from 0 to 1."
         pixels, frames = self.changed(device, seed), self.source.frames
-        exact = frames and frames.pixels.shape[1:3] == self.view.shape and self.view.takes_originals
+        exact = frames and frames.shape == self.view.shape and self.view.takes_originals
         if frames and exact and pixels is None and (seed is None or self.view.augment == "none"):
             return frames.read(self.rows, device)
         return self.view.frame(self.pixels(device) if pixels is None else pixels, self.source.aspects[self.rows], seed)
@@ -82,7 +84,7 @@ class Images:
     def inputs(self, device: torch.device | str = "cpu", seed: int | None = None) -> Tensor:
         "The images as a network receives them, augmented if there is a `seed`."
         if self.view.transform:
-            return transformed(self.view.transform, _originals(self, self.changed(device, seed))).to(device)
+            return _transformed(self, self.changed(device, seed)).to(device)
         return self.view.standardize(self.framed(device, seed)).contiguous()
 
     def objects(self) -> Tensor:
@@ -105,7 +107,7 @@ class Images:
             file.flush()
             pixels = np.memmap(file, np.uint8, "r", shape=(len(self), *changed.shape[1:]))
         old = self.source
-        source = replace(old, pixels=pixels, aspects=old.aspects[self.rows], hashes=old.hashes[self.rows])
+        source = replace(old, pixels=pixels, aspects=old.aspects[self.rows], hashes=old.hashes(self.rows).__getitem__)
         source = replace(source, sizes=None if old.sizes is None else old.sizes[self.rows], frames=None, rewritten=True)
         source = replace(source, objects=lambda rows: self[rows].objects())
         boxes = None if self.boxes is None else self.boxes[self.rows]
@@ -116,22 +118,31 @@ def with_frames(source: Source, rows: np.ndarray, view: View) -> Source:
     "The source with these `rows` resized and cropped from their originals, if the view needs that."
     if not view.takes_originals:
         return source
-    return replace(source, frames=decode(source.images, rows, view.shape, source.cache, source.white, card=view.card))
+    frames = decode(source.images, rows, view.shape, source.cache, source.white, card=view.card, lazy=True)
+    return replace(source, frames=frames)
 
 # %% ../../nbs/api/data/pairs.ipynb #9405a220
-def _originals(images: Images, pixels: Tensor | None) -> Iterator[Image.Image]:
+def _transformed(images: Images, pixels: Tensor | None) -> Tensor:
+    "What the user's transform makes of the images, with these `pixels` in place of the stored ones if there are any."
     source = images.source
-    changed = [None] * len(images) if pixels is None else as_images(pixels)
-    for row, new in zip(images.rows.tolist(), changed):
-        if new is not None and source.rewritten:
-            yield new.resize(tuple(cast(np.ndarray, source.sizes)[row, ::-1]), Image.Resampling.BILINEAR)
-            continue
+    changed = None if pixels is None else as_images(pixels)
+    stored = None if pixels is None or source.rewritten else source.pixels[images.rows]
+
+    def original(position: int) -> Image.Image:
+        row = int(images.rows[position])
+        if changed is None:
+            return opened_rgb(source.images, row, source.white)
+        new = changed[position]
+        if stored is None:
+            return new.resize(tuple(cast(np.ndarray, source.sizes)[row, ::-1]), Image.Resampling.BILINEAR)
         image = opened_rgb(source.images, row, source.white)
-        if new is not None:
-            before = np.asarray(Image.fromarray(source.pixels[row]).resize(new.size, Image.Resampling.BILINEAR))
-            differs = Image.fromarray((np.asarray(new) != before).any(2)).resize(image.size)
-            image.paste(new.resize(image.size, Image.Resampling.BILINEAR), mask=differs)
-        yield image
+        before = np.asarray(Image.fromarray(stored[position]).resize(new.size, Image.Resampling.BILINEAR))
+        differs = Image.fromarray((np.asarray(new) != before).any(2)).resize(image.size)
+        image.paste(new.resize(image.size, Image.Resampling.BILINEAR), mask=differs)
+        return image
+
+    transform = cast(Callable, images.view.transform)
+    return torch.cat(in_parallel(lambda position: transformed(transform, [original(position)]), range(len(images))))
 
 # %% ../../nbs/api/data/pairs.ipynb #e5e70507
 @dataclass(frozen=True, eq=False)
@@ -301,6 +312,6 @@ def _unbalanced_test(data: Data) -> Images:
     order = stratified_order(table["label"].to_numpy(), rng_for(data.options.data_seed, "limit", "test"))
     table = table.iloc[np.sort(order[: data.options.test_limit])]
     rows = table.index.to_numpy(np.int64, copy=True)
-    source = with_frames(decode(old.images, rows, old.pixels.shape[1:3], old.cache, old.white), rows, data.view)
+    source = with_frames(decode(old.images, rows, old.shape, old.cache, old.white), rows, data.view)
     labels = pd.Index(data.classes).get_indexer(table["label"])
     return Images(source, data.view, rows, labels, pd.Index(data.attributes).get_indexer(table["attribute"]))

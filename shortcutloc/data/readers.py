@@ -32,6 +32,7 @@ from shortcutloc.data.images import (
     file_images,
     images_under,
     join_images,
+    numbered_keys,
     printable,
     to_image,
 )
@@ -317,4 +318,4 @@ def read_dataset(dataset: Any, name: str = "item", columns: Columns | None = Non
         table = columns.pick(cells, [])
     else:
         table = read_arrays(names, *values.values()).table
-    return Listing(table, RawImages(names, open_row, key, shape))
+    return Listing(table, RawImages(names, open_row, numbered_keys(key, len(names)), shape))

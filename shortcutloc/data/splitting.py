@@ -158,7 +158,8 @@ def for_scoring(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 # %% ../../nbs/api/data/splitting.ipynb #c6e5da7f
 def check_copies(source: Source, train: np.ndarray, test: np.ndarray) -> None:
     "Refuse or report test images that are training images too."
-    paths, names, hashes = source.images.paths, source.images.names, source.hashes
+    paths, names = source.images.paths, source.images.names
+    hashes = dict(zip([*train, *test], source.hashes(np.r_[train, test].astype(int))))
     remedy = f"Leave the training copies out with {flag('drop_copies', True)}."
     if paths:
         trained = {(hashes[row], paths[row].name) for row in train}

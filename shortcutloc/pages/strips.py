@@ -26,7 +26,7 @@ from .figures import plot_rows, wrapped
 from ..stats.scores import log_odds
 
 # %% auto #0
-__all__ = ['readable', 'Strip', 'plot_strips', 'heat_of', 'as_seen', 'overlaid', 'plot_failures']
+__all__ = ['readable', 'Strip', 'outlined', 'plot_strips', 'heat_of', 'as_seen', 'overlaid', 'plot_failures']
 
 # %% ../../nbs/api/pages/strips.ipynb #b86dc8ed
 def readable(images: Images) -> Tensor:
@@ -48,6 +48,19 @@ class Strip(NamedTuple):
     @classmethod
     def of(cls, name: str, images: Images, captions: Sequence[str] = ()) -> Strip:
         return cls(name, readable(images), images.source.aspects[images.rows], captions)
+
+# %% ../../nbs/api/pages/strips.ipynb #118cb17f
+_OUTLINE = 1.0, 0.0, 0.8  # magenta, which few images hold
+_GAP = 1 / 100  # of the side, between the thing and its outline, which is as wide
+
+
+def outlined(strip: Strip, masks: Tensor) -> Strip:
+    "The strip with a coloured line around the `masks` (N, 1, h, w)."
+    height, width = strip.pixels.shape[2:]
+    step = max(1, round(_GAP * max(height, width)))
+    inside = F.adaptive_max_pool2d(masks.float(), (height, width))
+    near, far = (F.max_pool2d(inside, 2 * reach + 1, 1, reach) for reach in (step, 2 * step))
+    return strip._replace(pixels=strip.pixels.lerp(torch.tensor(_OUTLINE)[:, None, None], far - near))
 
 # %% ../../nbs/api/pages/strips.ipynb #a71d1cf2
 def plot_strips(strips: Sequence[Strip]) -> Figure:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..common.messages import InputError, flag
-from ..cues.kinds.groups import CAUTION, infer_groups
+from ..cues.kinds.groups import infer_groups
 from ..cues.phrases import phrase_scores
 from ..data.cache import decode
 from ..data.readers import Listing
@@ -35,11 +35,12 @@ def _phrases(attribute: str) -> list[str]:
 _BY_TEXT = "The attribute is model-labelled: SigLIP gave each image the phrase that fits best. Check some by eye."
 
 
-def with_inferred(listing: Listing, options: DataOptions, notes: list[str]) -> Listing:
+def with_inferred(listing: Listing, options: DataOptions, notes: list[str], device: str = "auto") -> Listing:
     "The listing with the `attribute` that the options ask for."
     table = listing.table
     rows = table.index.to_numpy()
-    source = replace(decode(listing.images, rows, (8, 8), options.cache, options.white), encoder=options.encoder)
+    source = decode(listing.images, rows, (8, 8), options.cache, options.white, lazy=True)
+    source = replace(source, encoder=options.encoder, device=device)
     cue = options.attribute
     if isinstance(cue, str) and cue != FOUND:
         phrases = _phrases(cue)
@@ -51,5 +52,5 @@ def with_inferred(listing: Listing, options: DataOptions, notes: list[str]) -> L
         classes = list(listing.classes or ())
         train = table[table["split"] == "train"] if (table["split"] == "train").any() else table
         cue = infer_groups(source, train.index.to_numpy(), pd.Index(classes).get_indexer(train["label"]), classes)
-    notes.append(CAUTION)
+    notes.append(cue.caution)
     return replace(listing, table=table.assign(**cue.values(source, rows)))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..common.checks import choose, parse_call
 from ..common.messages import InputError, flag, some
 from ..common.user_code import is_code, load_code
-from ..cues.cue import Cue, SwapCue, ValueCue, cue_kinds
+from ..cues.cue import Cue, Having, SwapCue, ValueCue, cue_kinds
 from ..cues.files import is_cue_file, read_cue
 from ..cues.finding import capital
 from ..cues.kinds.painted import Custom, Painted
@@ -88,6 +88,8 @@ def with_value_cue(options: DataOptions) -> DataOptions:
         given = getattr(options, name)
         one_file = is_cue_file(given) and (name == "attribute" or os.path.isfile(os.path.expanduser(given)))
         cue = read_cue(given) if one_file else given
+        if name == "attribute" and isinstance(cue, SwapCue) and cue.put_on:
+            cue = Having(cue)
         if isinstance(cue, ValueCue):
             if name == "skew" and options.attribute:
                 raise InputError(

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from ..common.messages import InputError, flag
 from ..cues.first_finding import first_finding
@@ -24,8 +25,8 @@ def is_found(skew: object) -> bool:
     return isinstance(skew, str) and skew.strip().casefold() == "found"
 
 # %% ../../nbs/api/pairs/found.ipynb #5849d630
-def read_found(plain: Data, asked: Asked, scoring: bool = False, sparing: bool = False) -> Data:
-    "The `plain` data, which has no skew, with pairs of the cue on which the model relies most."
+def read_found(plain: Data, asked: Asked, **reading: Any) -> Data:
+    "The `plain` data, with pairs of the cue on which the model relies most. `reading` goes to `read_data`."
     first = first_finding(plain, asked)
     options = plain.options
     if first.cue is None:
@@ -35,6 +36,6 @@ def read_found(plain: Data, asked: Asked, scoring: bool = False, sparing: bool =
             f"The search found no cue that can be swapped. {first.evidence}{unpainted} There may still be a shortcut: "
             f"audit also tests columns and file properties, which go by {flag('attribute')}."
         )
-    data = read_data(options.part(DataOptions, skew=first.cue), scoring, card=plain.stated, sparing=sparing)
+    data = read_data(options.part(DataOptions, skew=first.cue), card=plain.stated, **reading)
     found = f"The skew that was found in the training images is {first.cue.name}. {first.evidence}"
     return replace(data, notes=[*data.notes, found], found=found)

@@ -26,6 +26,7 @@ from ..common.messages import InputError, flag, some, warn
 from ..common.settings import Settings
 from ..common.user_code import code_fingerprint, is_code, load_code
 from ..cues.cue import SwapCue, ValueCue, together
+from ..cues.kinds.groups import InferredGroups
 from ..cues.kinds.painted import Custom, Painted
 from ..cues.skews import Skew, SkewContext, SwapSkew, paint_all
 from ..data.boxes import box_arrays, refuse_boxes
@@ -238,7 +239,7 @@ def _fingerprint(splits: Mapping[str, Pairs], skews: Sequence[Skew], seed: int, 
     for pairs in splits.values():
         parts += [pairs.flags, pairs.clusters, pairs.free, pairs.clean.view.key]
         for images in filter(None, (pairs.clean, pairs.fully_skewed, pairs.counter)):
-            parts += [images.rows, images.source.hashes[images.rows], images.labels, images.attributes]
+            parts += [images.rows, images.source.hashes(images.rows), images.labels, images.attributes]
             parts.append(_painted(images) if any(isinstance(skew, Custom) for skew in skews) else None)
     return digest(*parts, *table.get("boxes", []), *_input_marks(splits, skews))
 
@@ -257,7 +258,7 @@ def _settings(found: DataSet, skew: str, splits: Mapping[str, Pairs], options: D
     }
     settings |= options.keyed()
     if isinstance(options.attribute, ValueCue):
-        settings["attribute"] = FOUND
+        settings["attribute"] = FOUND if isinstance(options.attribute, InferredGroups) else options.attribute.file_name
     if isinstance(options.transform, str):
         settings |= {"transform": Path(options.transform).name, "channels": view.channels}
     elif options.transform is not None:
@@ -344,6 +345,8 @@ def read_data(
     auditing: bool = False,  # Then copies across the splits pass, and so does a test split that lacks a class
     card: Card | None = None,  # What the model's files state, for the options that were not given
     sparing: bool = False,  # Then few images are held out, if no split is given
+    lazy: bool = False,  # Then an image is decoded only when it is read, and the fingerprint is that of the files
+    device: str = "auto",  # Of the encoders
 ) -> Data:
     "The data that the options describe."
     card, notes = card or Card(), list[str]()
@@ -360,23 +363,27 @@ def read_data(
     if dropped is not None:
         found = replace(found, listing=without_copies(found.listing, dropped, notes))
     if inferring:
-        found = replace(found, listing=with_inferred(found.listing, options, notes))
+        found = replace(found, listing=with_inferred(found.listing, options, notes, device))
     table, classes = found.listing.table, list(found.listing.classes or ())
     choices = _choices(found, options, scoring)
     view = _view(found, choices, options, card)
     plans, attributes = make_plans(table, classes, choices, options, notes, scoring)
-    setting = _setting(found, attributes, plans, view, options, notes)
+    setting = replace(_setting(found, attributes, plans, view, options, notes), lazy=lazy, device=device)
     cues = [cue for _, cue in choices if cue]
     skews = [
         cue.made_for(setting) if isinstance(cue, Painted) else SwapSkew(setting, cast(SwapCue, cue)) for cue in cues
     ]
-    source = _decoded(plans, setting, checked=not (found.preset or auditing))
+    for each in skews:
+        plans = each.adjusted(plans)
+    source = _decoded(plans, setting, checked=not (found.preset or auditing or lazy))
     source = with_frames(source, used_by(plans)["row"].to_numpy(), view)
 
     painters = {s: partial(paint_all, skews, max(view.shape), s == "test") if skews else None for s in plans}
     splits = {
         s: _pairs(plan, found.listing, source, view, painters[s], options.shortcut_free) for s, plan in plans.items()
     }
+    keys = found.listing.images.keys
+    fingerprint = digest(keys) if lazy and keys is not None else _fingerprint(splits, skews, options.data_seed, table)
     swaps = [each for each in skews if isinstance(each, SwapSkew)]
     only_swaps = bool(swaps) and len(swaps) == len(choices)
     skew = "+".join(choice.name for choice in choices) or ("pairs" if "skewed" in table else "none")
@@ -388,7 +395,7 @@ def read_data(
         splits["test"],
         _settings(found, skew, splits, options),
         [*notes, _association_note(table, "test" if scoring else "train", splits, skew)],
-        _fingerprint(splits, skews, options.data_seed, table),
+        fingerprint,
         found.listing,
         given,
         any(each.built_in_digits for each in skews),

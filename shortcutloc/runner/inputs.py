@@ -172,11 +172,12 @@ def _familiar(data: Data) -> Images:
     train = table[table["split"] == "train"]
     if len(data.train) or data.paired or train.empty:
         images = data.train.skewed if len(data.train) else test
+        images = replace(images, paint=None) if data.cue else images  # a swap is slow, and adds nothing familiar
         return images[in_turns(images.labels, _TRIED)]
     labels = pd.Index(data.classes).get_indexer(train["label"])
     rows, labels = (each[in_turns(labels, _TRIED)] for each in (train.index.to_numpy(), labels))
     with contextlib.suppress(Unreadable):
-        source = decode(test.source.images, rows, test.source.pixels.shape[1:3], test.source.cache, test.source.white)
+        source = decode(test.source.images, rows, test.source.shape, test.source.cache, test.source.white)
         return Images(with_frames(source, rows, data.view), data.view, rows, labels, 0 * labels - 1)
     return test[in_turns(test.labels, _TRIED)]
 
@@ -308,6 +309,7 @@ def data_for(
     boxes: bool = False,
     auditing: bool = False,
     sparing: bool = False,
+    lazy: bool = False,
 ) -> Data:
     "The data of any command's options. One that takes a network takes classifiers only, unless it asks for `boxes`."
     boxes, card = boxes or not isinstance(options, NetworkOptions), _card_for(options, scoring)
@@ -321,13 +323,16 @@ def data_for(
     if isinstance(options, NetworkOptions) and options.weights and own.transform is None:
         inputs = own.size or card.size or None, card.channels or own.channels
         check_weights(model_of(options), options.cuts, *inputs, new_head=not options.trained)
+    device = getattr(options, "device", "auto")
     if is_found(own.skew):
-        plain = read_data(own.part(DataOptions, skew="none"), boxes=boxes, card=card)
-        return read_found(plain, asked_model(plain, options), scoring, sparing)
+        plain = read_data(own.part(DataOptions, skew="none"), boxes=boxes, card=card, lazy=True, device=device)
+        return read_found(
+            plain, asked_model(plain, options), scoring=scoring, sparing=sparing, lazy=lazy, device=device
+        )
     own = with_value_cue(own)
     named = isinstance(own.data, str) and data_name(own.data) in DATA_NAMES
     own = own.part(DataOptions, skew="none") if as_found and not named and not own.skew else own
-    return read_data(own, scoring, boxes, auditing, card, sparing)
+    return read_data(own, scoring, boxes, auditing, card, sparing, lazy, device)
 
 # %% ../../nbs/api/runner/inputs.ipynb #ab979fdb
 def store_for(options: StoreOptions) -> Store:

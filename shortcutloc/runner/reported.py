@@ -65,7 +65,7 @@ def _page_from(stored: Mapping[str, Any], figures: Mapping[str, Figure]) -> Page
 
 # %% ../../nbs/api/runner/reported.ipynb #7096befd
 REPORTED_FORMAT = 2
-_BY_IMAGE = ("predictions.csv", "inferred.csv", "copies.csv")
+_BY_IMAGE = ("predictions.csv", "inferred.csv", "copies.csv", "cues.csv")
 
 
 def _contents(page: Page, files: Mapping[str, Any]) -> dict[str, Any]:

@@ -100,7 +100,12 @@ class Setup:
     "One setting, ready to train for any seed."
 
     def __init__(
-        self, options: SettingOptions, as_found: bool = False, boxes: bool = False, sparing: bool = False
+        self,
+        options: SettingOptions,
+        as_found: bool = False,
+        boxes: bool = False,
+        sparing: bool = False,
+        lazy: bool = False,  # For a rehearsal, which trains nothing and so need not decode every image
     ) -> None:
         self.options, self.name = options.part(SettingOptions), model_label(model_of(options).maker)
         self.device = pick_device(options.device)
@@ -110,7 +115,8 @@ class Setup:
         self.given = model_of(options)
         self.model = load_code(self.given.maker) if is_code(self.given.maker) else self.given.maker
         self.code = code_fingerprint(self.model)
-        self.data = data_for(options, as_found, boxes=boxes, sparing=sparing)
+        self.data = data_for(options, as_found, boxes=boxes, sparing=sparing, lazy=lazy)
+        self.lazy = lazy
         self.task = task_for(self.data)
         self.shape = self.data.view.card.shape
         self.notes: list[str] = []

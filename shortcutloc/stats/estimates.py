@@ -18,9 +18,10 @@ import pandas as pd
 from ..common.hashing import rng_for
 
 # %% auto #0
-__all__ = ['MIN_CLUSTERS', 'REPLICATES', 'SMALL', 'SMALL_RELIANCE', 'SMALL_SHARE', 'effective_clusters', 'least_margin',
-           'bootstrap_counts', 'resampled_errors', 'percentiles', 'Estimate', 'from_replicates', 'proportion', 'Ratio',
-           'ratio', 'Outcome', 'outcome', 'needed', 'points', 'span', 'cell']
+__all__ = ['MIN_CLUSTERS', 'REPLICATES', 'SMALL', 'SMALL_RELIANCE', 'SMALL_SHARE', 'FIRST_LOOK', 'effective_clusters',
+           'least_margin', 'bootstrap_counts', 'resampled_errors', 'percentiles', 'Estimate', 'from_replicates',
+           'proportion', 'Ratio', 'ratio', 'Outcome', 'outcome', 'at_first_look', 'at_last_look', 'needed', 'points',
+           'span', 'cell']
 
 # %% ../../nbs/api/stats/estimates.ipynb #509a6f5f
 def effective_clusters(clusters: np.ndarray, labels: np.ndarray | None = None) -> int:
@@ -186,6 +187,26 @@ def outcome(found: Estimate | Ratio, small: float = SMALL, level: float = 0.95, 
     is_small = high < small and (low > -small if either_way else low <= 0)
     is_shown = low > 0 or (either_way and high < 0)
     return Outcome.SMALL if is_small else Outcome.SHOWN if is_shown else Outcome.UNSURE
+
+# %% ../../nbs/api/stats/estimates.ipynb #d0cc6a5e
+FIRST_LOOK = 100  # images
+
+
+def _at_level(found: Estimate, level: float) -> Estimate:
+    "The estimate with its 95% interval widened to this level."
+    from scipy.special import ndtri
+
+    return replace(found, test_margins=found.test_margins * ndtri((1 + level) / 2) / ndtri(0.975))
+
+
+def at_first_look(found: Estimate) -> Estimate:
+    "An estimate from the first images, with the interval that may be reported if it stops there."
+    return _at_level(found, 0.99)
+
+
+def at_last_look(found: Estimate) -> Estimate:
+    "The estimate from all images, with its interval where there was a first look."
+    return _at_level(found, 0.96)
 
 # %% ../../nbs/api/stats/estimates.ipynb #c7a5beae
 def needed(found: Estimate | Ratio, margin: float) -> tuple[int, int] | None:

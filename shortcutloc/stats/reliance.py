@@ -74,17 +74,18 @@ class Reliance:
     @property
     def outcome(self) -> Outcome:
         "Shown, shown to be small, or neither. One class on which it is shown to be more than small is enough."
-        if self._class_over(SMALL_RELIANCE):
+        if self.class_over(SMALL_RELIANCE):
             return Outcome.SHOWN
         return outcome(self.estimate, SMALL_RELIANCE, 1 - 0.05 / self.tried, either_way=True)
 
-    def _class_over(self, limit: float) -> bool:
+    def class_over(self, limit: float) -> bool:
+        "Whether it is shown to be over `limit` in any one class."
         return any(each.estimate.bounds(1 - 0.05 / len(self.by_class))[0] > limit for each in self.by_class)
 
     def is_under(self, limit: float) -> bool:
         "Whether it is shown to be under `limit` either way, and is not shown to be over it in any class."
         low, high = self.bounds()
-        return bool(-limit < low and high < limit and self.widest < limit) and not self._class_over(limit)
+        return bool(-limit < low and high < limit and self.widest < limit) and not self.class_over(limit)
 
     def fall(self, before: np.ndarray, after: np.ndarray) -> Estimate:
         "How much lower it is with the answers `after` than with those `before`."

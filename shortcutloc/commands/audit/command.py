@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from .again import audit_key, remember, stored_audit
 from .heat_maps import heat_sections
 from .next_steps import next_steps
 from .options import AuditOptions
@@ -26,15 +27,20 @@ from ...cues.finding import Finding, SwapFinding
 from ...cues.first_finding import first_of, keep_first
 from ...cues.kinds.column import Column, FileProperty, column_findings, identifies, restates, with_pull
 from ...cues.kinds.groups import GroupsFinding, Tested, groups_finding, infer_groups, inferred_table
+from ...cues.kinds.mark import Mark
 from ...cues.leaks import copy_findings, source_findings
+from ...cues.marks.examples import concept_number, examples_of_concept, read_examples
+from ...cues.marks.finding import with_presences
+from ...cues.marks.patches import why_no_marks
+from ...cues.marks.pointing import Examples
 from ...cues.measuring import swap_findings
 from ...cues.probes import with_probe
-from ...cues.sample import Sample, training_sample
+from ...cues.sample import Sample, searched_for_marks, training_sample
 from ...cues.search import Asked, Search, start_search
 from ...cues.words import with_words, word_list
-from ...data.cache import cache_folder
 from ...data.columns import Columns, listed
 from ...data.copies import LOOKED_FOR
+from ...data.kept import cache_folder
 from ...data.pairs import Data
 from ...data.selection import file_properties
 from ...data.splitting import in_turns
@@ -111,7 +117,7 @@ def _beside(data: Data, sample: Sample) -> _Beside:
     return _Beside(files, columns.drop(columns=unique + restating), constant, unique, restating)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #7c78139d
-def _tested(data: Data, sample: Sample, beside: _Beside, background: bool) -> str:
+def _tested(data: Data, sample: Sample, beside: _Beside, background: bool, marks: bool) -> str:
     searched, held = np.bincount(sample.held, minlength=2)
     lists = {
         "File properties": list(beside.files),
@@ -125,6 +131,11 @@ def _tested(data: Data, sample: Sample, beside: _Beside, background: bool) -> st
         *(f"{what}: {some(names, 20)}." for what, names in lists.items() if names),
         f"Of {len(data.train):,} training images, {searched:,} were searched and {held:,} others measured.",
     ]
+    if marks:
+        texts.append(
+            f"Marks were looked for in {len(searched_for_marks(sample)):,} of them. One that is faint, or on nearly "
+            f"all images, may be missed: {flag('examples')} points at it."
+        )
     return " ".join(texts)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #d16239c1
@@ -140,6 +151,10 @@ def _asked(search: Search) -> str:
 # %% ../../../nbs/api/commands/audit/command.ipynb #4136eff7
 def _warnings(search: Search, beside: _Beside) -> list[str]:
     texts = [f"No swap was tried: {search.obstacle}."] if search.obstacle else []
+    if search.examples and not any(isinstance(each, Mark) and each.pointed_at for each in search.proposed(Mark)):
+        texts.append(
+            "What your examples share was not found in the data, so it was not tested. Masks or boxes may help."
+        )
     if beside.restating:
         texts.append(
             f"These columns go with the class without exception, and so may restate it: {some(beside.restating)}. "
@@ -199,13 +214,24 @@ def _seen(data: Data, search: Search, tested: Tested | None, phrases: Sequence[s
         return _Seen([*concepts, groups], inferred, f"Suggested words. {error}")
     return _Seen([*concepts, groups], inferred)
 
+# %% ../../../nbs/api/commands/audit/command.ipynb #326c8a76
+def _given_examples(options: AuditOptions, data: Data) -> Examples | None:
+    "The examples that are files. Raises `InputError` if there are any, and marks cannot be looked for."
+    if options.examples is None:
+        return None
+    if obstacle := why_no_marks(data.train.skewed):
+        raise InputError(f"{flag('examples')} needs the search for marks. {obstacle}")
+    if concept_number(options.examples) is not None:
+        return None
+    return read_examples(options.examples, data.listing, data.train.skewed.source)
+
 # %% ../../../nbs/api/commands/audit/command.ipynb #72a8fd2a
 def _beside_findings(data: Data, search: Search, beside: _Beside) -> list[Finding]:
     "The findings for the file properties, the columns and the leaks."
     sample, named = search.sample, _attribute_name(data)
     columns = column_findings(FileProperty, beside.files, sample, named.removeprefix(FILE_PREFIX))
     columns += column_findings(Column, beside.columns, sample, named)
-    columns = [with_pull(each, sample, search.odds) for each in columns]
+    columns = [with_pull(each, sample, search.odds(sample.held)) if each.flagged else each for each in columns]
     return [*columns, *source_findings(columns, sample, data.classes), *copy_findings(data)]
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #511af06f
@@ -228,30 +254,39 @@ def audit(options: AuditOptions) -> Audit:
     phrases = word_list(options.words)
     pick_device(options.device)
     store_for(options)
-    data = data_for(options, as_found=True, auditing=True)
+    data = data_for(options, as_found=True, auditing=True, lazy=True)
     network, notes = trained_network(data, options) if has_trained_model(options) else (None, [])
     asked = Asked() if network is None else Asked(network, trained_name(options))
     obstacle = why_no_encoder(data.train.skewed.source, data.train.skewed.rows, data.options.encoder)
 
-    search = start_search(training_sample(data), asked)
+    examples = _given_examples(options, data)
+    key = None if data.paired else audit_key(data, asked, options, examples, phrases)
+    if key and (earlier := stored_audit(key, data, options)):
+        return earlier
+    search = start_search(training_sample(data), asked, examples)
     tested = _held_out(data, search, search.trials.network) if search.trials else None
     seen = _seen(data, search, tested, phrases, obstacle if tested else "No network was asked.")
+    if (number := concept_number(options.examples)) is not None:
+        search = replace(search, examples=examples_of_concept(number, seen.findings))
     swaps = swap_findings(search)
-    if not data.paired:
+    if not data.paired and search.examples is None:
         keep_first(data, asked, first_of(swaps, search))
-    swaps = [with_probe(each, search.sample) for each in swaps]
+    swaps = with_presences([with_probe(each, search.sample) for each in swaps], search.sample)
     beside = _beside(data, search.sample)
     findings = by_cause([*swaps, *_beside_findings(data, search, beside), *seen.findings], search.sample)
 
     about = {"Network": " ".join([_asked(search), *notes])}
     if network is not None:
         about |= about_inputs(data, network)
-    about["Tested"] = _tested(data, search.sample, beside, search.has_objects)
-    if seen.left_out:
-        about["Left out"] = seen.left_out
+    no_marks = why_no_marks(search.sample.images)
+    about["Tested"] = _tested(data, search.sample, beside, search.has_objects, marks=not no_marks)
+    if left_out := " ".join(filter(None, [seen.left_out, no_marks and f"Marks. {no_marks}"])):
+        about["Left out"] = left_out
     lead = {"Copies": copies} if (copies := _copies_lead(data, network)) else {}
     page = Page(f"Audit of {data.settings.data}", lead, _warnings(search, beside), [], about=about)
     maps = heat_sections(network, tested, data.classes) if network is not None and tested else {}
     files = {} if seen.inferred is None else {"inferred.csv": inferred_table(data.listing, seen.inferred)}
     result = audit_result(data, search, findings, page, maps, files)._showing(data, options)
-    return _kept(result._with_advice(next_steps(findings, data, options)), findings, data, options)
+    result = _kept(result._with_advice(next_steps(findings, data, options)), findings, data, options)
+    lacks_words = bool(phrases and seen.left_out)  # their model may be at hand next time
+    return remember(key, data, result) if key and not lacks_words else result

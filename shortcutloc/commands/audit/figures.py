@@ -27,7 +27,7 @@ from ...cues.search import Search
 from ...data.cache import decode
 from ...data.pairs import Data
 from ...pages.figures import COLOURS
-from ...pages.strips import Strip, plot_strips, readable
+from ...pages.strips import Strip, outlined, plot_strips, readable
 
 # %% auto #0
 __all__ = ['plot_classes', 'plot_swaps', 'plot_column', 'plot_copies', 'plot_concepts', 'group_name', 'plot_groups']
@@ -90,7 +90,9 @@ def plot_column(finding: ColumnFinding, sample: Sample, classes: Sequence[str]) 
 def plot_copies(finding: CopyFinding, data: Data) -> Figure:
     "Held-out images and their copies in training, those with another label first."
     held, trained = pd.DataFrame(finding.copies).drop_duplicates(0).to_numpy()[:SHOWN].T
-    source = decode(data.listing.images, np.r_[held, trained], (8, 8), data.options.cache, data.options.white)
+    source = decode(
+        data.listing.images, np.r_[held, trained], (8, 8), data.options.cache, data.options.white, lazy=True
+    )
     shown = data.copies.set_index(["held_out", "training"]).loc[list(zip(held, trained))]
     sides = {"held out": (held, shown["held_out_label"]), "training": (trained, shown["training_label"])}
     images = {name: replace(data.test.clean, source=source, rows=rows, paint=None) for name, (rows, _) in sides.items()}
@@ -106,9 +108,7 @@ def plot_concepts(concepts: Sequence[ConceptFinding], classes: Sequence[str]) ->
     strips = []
     for concept in sorted(concepts, key=lambda each: (each.label, each.cue.title)):
         name = f"{concept.cue.title}, with {classes[concept.label or 0]}{_suggested(concept.words)}"
-        strip = Strip.of(name, concept.images)
-        light = 0.3 + 0.7 * F.interpolate(concept.patches, strip.pixels.shape[2:], mode="bilinear")
-        strips.append(strip._replace(pixels=strip.pixels * light))
+        strips.append(outlined(Strip.of(name, concept.images[:SHOWN]), concept.patches[:SHOWN]))
     return plot_strips(strips)
 
 

@@ -5,6 +5,7 @@
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #754eac70
 from __future__ import annotations
 
+import hashlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,27 +21,39 @@ from ..repair.groups import has_rare_group, sampled_groups
 from ..repair.options import RepairOptions
 from ..repair.run import RepairRun
 from ...common.messages import InputError, flag
+from ...cues.cue import SwapCue
+from ...cues.files import CUE_SUFFIX, cue_bytes
 from ...cues.finding import Finding, SwapFinding, relied_on
 from ...cues.kinds.column import MOST_LEVELS, Column, ColumnFinding
 from ...cues.kinds.groups import GroupsFinding
+from ...cues.marks.finding import MarkFinding
+from ...data.kept import cache_folder
 from ...data.pairs import Data
 from ...models.huggingface import TransformersModel
 from ...options.data import DataOptions
 from ...options.declaring import Options, declarations
 from ...pages.advice import Advice, advise
+from ...pages.files import write_file
 from ...runner.inputs import data_for, has_trained_model, model_of
 from ...runner.setup import Setup
 
 # %% auto #0
 __all__ = ['next_steps']
 
+# %% ../../../nbs/api/commands/audit/next_steps.ipynb #70999231
+def _plan_repair(options: RepairOptions) -> None:
+    "Refuse what `repair` would. With no skew, a remedy is named here, since the search is not to be repeated."
+    if options.skew is None:
+        options = options.part(RepairOptions, remedy="groups")
+    RepairRun.plan(Setup(options, as_found=True, lazy=True), options)
+
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #10383f54
 _REHEARSALS: dict[str, tuple[type[Options], Callable[[Any], object]]] = {
-    "preview": (DataOptions, data_for),
-    "evaluate": (EvaluateOptions, lambda options: data_for(options, scoring=True)),
-    "audit": (AuditOptions, lambda options: data_for(options, as_found=True, auditing=True)),
-    "localize": (LocalizeOptions, lambda options: Paired.plan(Setup(options), options)),
-    "repair": (RepairOptions, lambda options: RepairRun.plan(Setup(options, as_found=True), options)),
+    "preview": (DataOptions, lambda options: data_for(options, lazy=True)),
+    "evaluate": (EvaluateOptions, lambda options: data_for(options, scoring=True, lazy=True)),
+    "audit": (AuditOptions, lambda options: data_for(options, as_found=True, auditing=True, lazy=True)),
+    "localize": (LocalizeOptions, lambda options: Paired.plan(Setup(options, lazy=True), options)),
+    "repair": (RepairOptions, _plan_repair),
 }
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #0210fe0f
@@ -66,18 +79,34 @@ def _step(text: str, name: str, given: dict[str, Any]) -> Advice:
     return advise(text, name, kind, options, **changes)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #d1f3f8ed
-def _for_a_swap(finding: SwapFinding, given: dict[str, Any], own: bool, rare: bool = False) -> Iterator[Advice]:
-    "The steps for a cue on which the model relies. `own` says whether that is the user's."
-    given = (
-        given | dict.fromkeys(["attribute", "bins", "alignment", "clean_cue"]) | {"skew": finding.cue.text or "found"}
+def _as_skew(cue: SwapCue, data: Data) -> str:
+    "The cue's text, or else the path of a file in the cache. The folder of the audit's results is not known yet."
+    if cue.text:
+        return cue.text
+    content = cue_bytes(cue)
+    path = (
+        cache_folder(data.options.cache)
+        / "cues"
+        / f"{cue.file_name}-{hashlib.sha256(content).hexdigest()[:8]}{CUE_SUFFIX}"
     )
+    write_file(path, content)
+    return str(path)
+
+# %% ../../../nbs/api/commands/audit/next_steps.ipynb #f325dad8
+def _for_a_swap(finding: SwapFinding, given: dict[str, Any], own: bool, rare: bool = False) -> Iterator[Advice]:
+    "The steps for a cue that is the `given` skew. `own` says whether the model that was asked is the user's."
     provided = "If the images show a shortcut and no real feature of the class"
-    if own:
-        yield _step(f"{provided}, retrain your model to ignore it", "repair", given | ({"skew": None} if rare else {}))
-        yield _step("See which blocks learn it", "localize", given)
-    else:
-        given |= {} if given.get("drop_copies") else {"skew": "found"}
+    if not own:
         yield _step(f"{provided}, see which blocks learn it", "localize", given)
+    elif not finding.relied:
+        yield _step(
+            f"Measure what {finding.cue.name} does to your model's answers on the test images", "evaluate", given
+        )
+    else:
+        if not finding.is_own_look:
+            skew = {"skew": None} if rare else {}
+            yield _step(f"{provided}, retrain your model to ignore it", "repair", given | skew)
+        yield _step("See which blocks learn it", "localize", given)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #b0e20e76
 def _as_attribute(cue: Column, given: dict[str, Any]) -> dict[str, Any]:
@@ -109,8 +138,11 @@ def _steps(
     if data.paired:
         yield _step("The data has pairs already. See which blocks learn their cue", "localize", given)
         return
-    if swapped := relied_on(flagged):
-        yield from _for_a_swap(swapped[0], given, own, rare and not swapped[0].decides)
+    if swapped := relied_on(flagged) or [each for each in flagged if isinstance(each, MarkFinding)]:
+        first = swapped[0]
+        skewed = given | dict.fromkeys(["attribute", "bins", "alignment", "clean_cue"])
+        skewed["skew"] = _as_skew(first.cue, data)
+        yield from _for_a_swap(first, skewed, own, rare and not first.decides and not first.cue.put_on)
     if isinstance(column := data_finding(flagged), ColumnFinding):
         yield from _for_a_column(column, given, own)
 

@@ -33,9 +33,17 @@ class AuditOptions(MirrorOptions, NetworkOptions, DataOptions):
     )
     words: str | Path | Sequence[str] | None = option(
         None,
-        "A text file with a phrase on each line, from which words are suggested, or none. In Python also a list. "
-        "Default: our own list.",
+        "Suggest words for concepts and groups, from the list built-in or from a text file with a phrase on each "
+        "line. That downloads 800 MB. In Python also a list.",
         key=InKey.DERIVED,
         path="input",
-        names=("none",),
+        names=("none", "built-in"),
+    )
+    examples: str | Path | Sequence[str | Path] | None = option(
+        None,
+        "A few images that show a suspect, such as a mark: their names with commas between, a text file of names, a "
+        "folder of images with or without masks or boxes, or a concept of the report, as in 'concept 3'. In Python "
+        "also a list.",
+        key=InKey.DERIVED,
+        path="input",
     )

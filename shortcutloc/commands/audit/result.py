@@ -24,6 +24,7 @@ from shortcutloc.commands.audit.figures import (
     plot_groups,
     plot_swaps,
 )
+from .marks import mark_sections, marks_table
 from .verdict import about_data, about_pull, asked_name, verdict
 from ...common.messages import flag, some
 from ...cues.concepts import ConceptFinding
@@ -32,7 +33,9 @@ from ...cues.files import CUE_SUFFIX, cue_bytes, cue_from_bytes
 from ...cues.finding import Finding, SwapFinding, about_reliance
 from ...cues.kinds.column import MOST_LEVELS, ColumnFinding
 from ...cues.kinds.groups import GroupsFinding
+from ...cues.kinds.mark import Mark
 from ...cues.leaks import CopyFinding
+from ...cues.marks.finding import MOST_MARKS, MarkFinding
 from ...cues.sample import Sample
 from ...cues.search import Search
 from ...data.pairs import Data
@@ -51,7 +54,9 @@ def _saved_cues(findings: Sequence[Finding]) -> dict[str, Cue]:
     "The cues to save, each under a name of its own."
     saved: dict[str, Cue] = {}
     for finding in findings:
-        if (finding.flagged or isinstance(finding, GroupsFinding)) and isinstance(finding.cue, SwapCue | ValueCue):
+        if (finding.flagged or isinstance(finding, GroupsFinding | MarkFinding)) and isinstance(
+            finding.cue, SwapCue | ValueCue
+        ):
             names = (f"{finding.cue.file_name}-{number}" for number in itertools.count(2))
             saved[next(name for name in itertools.chain([finding.cue.file_name], names) if name not in saved)] = (
                 finding.cue
@@ -78,7 +83,7 @@ def _row(finding: Finding, classes: Sequence[str], saved: Mapping[str, Cue]) -> 
     for name in _ESTIMATES:
         found = figures.get(name, Estimate())
         row |= {name: found.mean, f"{name}_low": found.low, f"{name}_high": found.high}
-    return row | {"comes_with": finding.comes_with, "words": figures.get("words")}
+    return row | {"comes_with": finding.comes_with, "words": figures.get("words"), "place": figures.get("place")}
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #55d6f5a4
 def _cell(found: Estimate, area: bool = False, unit: str = "%") -> str:
@@ -92,9 +97,7 @@ def _status(finding: Finding, findings: Sequence[Finding]) -> str:
         return (
             f"with {next(each.cue.name for each in findings if each.flagged and each.cue.title == finding.comes_with)}"
         )
-    if finding.flagged:
-        return "flagged"
-    return "on the object" if isinstance(finding, SwapFinding) and finding.on_object else ""
+    return "flagged" if finding.flagged else ""
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #7fdbb849
 _LISTED = 20  # columns that are not flagged are left out past so many rows
@@ -107,6 +110,7 @@ def _table(findings: Sequence[Finding], classes: Sequence[str]) -> pd.DataFrame:
             "Cue": each.cue.name.removeprefix("the "),
             "Finding": _status(each, findings),
             "Effect (points)": "" if math.isnan(each.effect.low) else _cell(each.effect, unit=""),
+            "Lies": each.figures.get("place") or "",
             "Flip rate": _cell(each.figures.get("follow", Estimate())),
             "AUC": _cell(each.auc, area=True),
             "Of the class": _cell(each.auc) and classes[each.label or 0],
@@ -169,13 +173,17 @@ def _finding_sections(findings: Sequence[Finding], data: Data, search: Search) -
         if isinstance(finding, CopyFinding):
             text = "copies.csv lists them. Under each image is its label."
             own[f"copies-{number}"] = Section("", text, figure=plot_copies(finding, data))
+        elif isinstance(finding, MarkFinding):
+            for each in [finding, *(each for each in joined if isinstance(each, MarkFinding))]:
+                own |= mark_sections(each, search, data.classes)
         elif isinstance(finding, SwapFinding):
             own |= _swap_sections(finding, search, data.classes)
         columns = [each for each in [finding, *joined] if isinstance(each, ColumnFinding)]
         if columns := [each for each in columns if each is finding or not each.is_indirect]:
             own[f"column-{number}"] = _column_section(columns[0], search, data.classes)
         name, first = next(iter(own.items()))
-        same = f" These go together with it: {'; '.join(each.cue.name for each in joined)}." if joined else ""
+        names = [each.cue.name for each in joined if each.cue not in finding.cue.parts]
+        same = f" These go together with it: {'; '.join(names)}." if names else ""
         own[name] = replace(first, title=f"Finding {number}: {finding.cue.name}", text=first.text + same)
         sections |= own
     return sections
@@ -188,8 +196,9 @@ def _concept_sections(findings: Sequence[Finding], classes: Sequence[str]) -> di
     if not (concepts := [each for each in findings if isinstance(each, ConceptFinding)]):
         return {}
     text = (
-        "Each of these goes with a class, and raises the model's score for that class when it is pasted into other "
-        "images. It may be a shortcut or a real feature. The rest of each image is dimmed."
+        "Each of these goes with a class, and among images of one class, those that have it get a higher score for "
+        "that class. It may be a shortcut or a real feature, and none was tested by an edit. "
+        f"{flag('examples', concepts[0].cue.title)} tests one."
     )
     if any(concept.words for concept in concepts):
         text += _GUESSED
@@ -220,6 +229,7 @@ def _group_sections(findings: Sequence[Finding], classes: Sequence[str]) -> dict
 # %% ../../../nbs/api/commands/audit/result.ipynb #623ce36c
 _FIGURES = ["background", "concepts", "groups", "maps", "failures"]
 _FIGURES += [part + more for part in ("region", "border", "palette", "grain") for more in ("", "-classes")]
+_FIGURES += [f"mark-{number + 1}{more}" for number in range(MOST_MARKS) for more in ("", "-flips")] + ["marks-flips"]
 _FIGURES += [f"{kind}-{number + 1}" for kind in ("copies", "column") for number in range(_FINDINGS)]
 
 
@@ -228,13 +238,13 @@ class Audit(Reported):
     "The result of `audit`."
 
     _command = "audit"
-    _names = "findings.csv copies.csv inferred.csv " + " ".join(f"{name}.png" for name in _FIGURES)
+    _names = "findings.csv copies.csv inferred.csv cues.csv " + " ".join(f"{name}.png" for name in _FIGURES)
     findings: pd.DataFrame  # a row for each cue that was tested, strongest first
     verdict: str
 
     @property
     def cues(self) -> dict[str, Any]:
-        "Each flagged cue, and the inferred groups, by the name of its file. Any command takes one as its `skew`."
+        "Each flagged cue, each mark and the inferred groups, by file name. Any command takes one as its `skew`."
         files = {Path(name).stem: each for name, each in self._contents.items() if name.startswith("cues/")}
         if not files:  # an audit of format 1 has only the texts
             flagged = self.findings[self.findings["flagged"]].dropna(subset="skew")
@@ -271,13 +281,21 @@ def audit_result(
     "The result for `findings` by their cause. It completes a `page` with the copies, the warnings and what was tested."
     classes = data.classes
     lead = page.lead | {"Verdict": verdict(findings, search, classes, _SENTENCES - len(page.lead))}
-    shown = _finding_sections(findings, data, search) | _concept_sections(findings, classes)
+    shown = _finding_sections(findings, data, search)
+    marks = [each for each in findings if isinstance(each, MarkFinding) and isinstance(each.cue, Mark)]
+    marks.sort(key=lambda each: each.cue.title)
+    for each in marks:
+        if each.cue.file_name not in shown:
+            shown |= mark_sections(each, search, classes)
+    shown |= _concept_sections(findings, classes)
     shown |= _group_sections(findings, classes) | dict(maps)
     saved = _saved_cues(findings)
     contents = {"findings.csv": pd.DataFrame([_row(each, classes, saved) for each in findings])}
     contents |= {f"{name}.png": section.figure for name, section in shown.items() if section.figure} | dict(files)
     if len(data.copies):
         contents["copies.csv"] = _copy_table(data)
+    if marks:
+        contents["cues.csv"] = marks_table([cast(Mark, each.cue) for each in marks], data, search.sample)
     contents["findings.tex"] = _table(findings, classes)
     contents |= {_cue_path(name): cue_bytes(cue) for name, cue in saved.items()}
     about = dict(page.about)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .marks import about_marks
 from ...cues.finding import Finding, SwapFinding, capital, relied_on
 from ...cues.first_finding import first_of
 from ...cues.kinds.column import LEAST_PULL, MOST_LEVELS, ColumnFinding
@@ -87,7 +88,7 @@ def data_finding(findings: Sequence[Finding]) -> Finding | None:
     columns = [each for each in findings if isinstance(each, ColumnFinding) and each.flagged]
     if columns := [each for each in columns if not (each.is_indirect and each.comes_with)]:
         return min(columns, key=lambda each: (each.is_of_files, each.is_indirect))
-    swaps = (each for each in findings if isinstance(each, SwapFinding) and each.flagged)
+    swaps = (each for each in findings if isinstance(each, SwapFinding) and each.flagged and not each.cue.put_on)
     return next((each for each in swaps if not each.relied and not each.comes_with), None)
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #1e559133
@@ -98,8 +99,11 @@ def verdict(findings: Sequence[Finding], search: Search, classes: Sequence[str],
         sentences.append(about_data(source, search.sample, classes))
     if isinstance(source, ColumnFinding):
         sentences.append(about_pull(source, classes, asked_name(search)))
+    marks = about_marks(findings, classes)
     if relied_on(findings):
-        sentences = [first_of(findings, search).evidence, *sentences, _about_scenes(findings, classes)]
+        sentences = [first_of(findings, search).evidence, marks, *sentences, _about_scenes(findings, classes)]
+    elif marks:
+        sentences = [marks, _no_reliance(search), *sentences]
     else:
         sentences.append(_no_reliance(search))
     sentences.append(_about_groups(findings, classes, asked_name(search)))

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,26 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from .copy import Copy, kept_values_note, load_options, plan_copy, read_back, write_copy
+from shortcutloc.commands.clean.copy import (
+    Copy,
+    kept_values_note,
+    load_options,
+    plan_copy,
+    read_back,
+    write_changed,
+    write_copy,
+)
 from .destination import CLEANED_FORMAT, Destination, check_apart, claim, everything_under
+from .lifting import Lifter, lifting_result, marks_in
 from .options import CleanOptions
 from .result import Cleaning, Fitted, cleaning_result
 from ...common.hashing import digest, versions
 from ...common.messages import Caller, InputError, caller, flag, some, warn
-from ...data.cache import cache_folder
+from ...cues.files import is_cue_file
+from ...cues.kinds.mark import Mark
+from ...data.cache import decode
 from ...data.images import stamp, survey
+from ...data.kept import cache_folder
 from ...data.pairs import Data
 from ...methods.jobs import Job
 from ...methods.silverlining.cleaner import Cleaner
@@ -188,10 +201,38 @@ def _how_to_load(copy: Copy, folder: Path) -> Advice:
         return Advice("Give the copy to any command as it is given here:", call_text("preview", loading))
     return Advice("Load the copy with:", call_text("load_data", loading))
 
+# %% ../../../nbs/api/commands/clean/command.ipynb #479d635d
+def _lift(marks: Sequence[Mark], options: CleanOptions) -> Cleaning:
+    "Write the copy without these marks, and return what was done."
+    unused = [*options.part(CorrectionOptions).given, *options.given.keys() & {"mask", "cleaner"}]
+    if unused:
+        raise InputError(f"Marks are lifted off without SilverLining. Leave out {some(map(flag, unused))}.")
+    if not options.out:
+        raise InputError(f"Give {flag('out')}, the folder for the copy without the marks.")
+    named = _named_paths(options)
+    check_apart(options.out, [named[name] for name in _READ_WHOLE if name in named and named[name].exists()])
+    cue_files = [Path(options.skew).expanduser()] if is_cue_file(options.skew) else []
+    with claim(options.out, [*named.values(), *cue_files]) as place:
+        data = data_for(options.part(CleanOptions, skew="none"), as_found=True)
+        copy = _checked_copy(data, options, place)
+        rows = np.array(sorted(row for row, target in copy.places.items() if target not in copy.left_out))
+        source = decode(data.listing.images, rows, (8, 8), data.options.cache, data.options.white, lazy=True)
+        correction = digest([mark.identity(source) for mark in marks], options.seed)
+        request = digest(_request(copy, options.part(CleanOptions, skew="none"), None, None), correction)
+        _check_replaceable(place, request, options)
+        lifter = Lifter.of(marks, replace(source, device=options.device), rows, options.seed)
+        about = {"request": request, "source": data.settings.data, "cleaned": len(rows), "seed": options.seed}
+        about |= {"lifted": [mark.title for mark in lifter.marks], "versions": versions()}
+        place.replace(lambda folder: write_changed(copy, lifter.change, folder, correction), about)
+    result = lifting_result(copy, lifter, place.folder)._showing(data, options)
+    return result._with_advice({"Next": _how_to_load(copy, place.folder)})
+
 # %% ../../../nbs/api/commands/clean/command.ipynb #84e70eb2
 @takes(CleanOptions)
 def clean(options: CleanOptions) -> Cleaning:
-    "Find spatial and spectral shortcuts from class labels, write the data with them corrected, and check the result."
+    "Write the data with its spatial and spectral shortcuts corrected, or with a saved mark lifted off, and check it."
+    if marks := marks_in(options.skew):
+        return _lift(marks, options)
     mask, saved = _given_mask(options), _saved_cleaner(options)
     if not options.out:
         data = data_for(options, as_found=True)

@@ -9,12 +9,12 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,7 +36,8 @@ from ...data.tables import Sheet, table_kind
 from ...methods.silverlining.cleaner import Cleaner
 
 # %% auto #0
-__all__ = ['Copy', 'plan_copy', 'write_copy', 'read_back', 'kept_values_note', 'load_options']
+__all__ = ['ChangeOf', 'Copy', 'Spot', 'plan_copy', 'write_changed', 'write_copy', 'read_back', 'kept_values_note',
+           'load_options']
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #57675e9c
 @dataclass
@@ -203,26 +204,39 @@ def _plan_files(data: Data, listing: Listing, root: Path, paths: Sequence[Path])
 def _white(data: Data, rows: np.ndarray) -> int:
     if not data.options.limit and not data.options.test_limit:
         return data.train.clean.source.white
-    return decode(data.listing.images, rows, (8, 8), data.options.cache, data.options.white).white
+    return decode(data.listing.images, rows, (8, 8), data.options.cache, data.options.white, lazy=True).white
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #f1ed6c2f
-def _write_file(copy: Copy, cleaner: Cleaner, folder: Path, seed: int, correction: str, target: Path) -> None:
+class Spot(NamedTuple):
+    "An image of a copy."
+
+    row: int  # in the listing
+    label: int | None  # its class, if it is a training image
+    name: str | int  # what sets it apart from the others, for a seed
+
+
+ChangeOf = Callable[[Spot], Change | None]  # None leaves the image as it is
+
+# %% ../../../nbs/api/commands/clean/copy.ipynb #f28a8cce
+def _write_file(copy: Copy, change_of: ChangeOf, folder: Path, correction: str, target: Path, row: int | None) -> None:
     (folder / target).parent.mkdir(parents=True, exist_ok=True)
+    change = None if row is None else change_of(Spot(row, copy.labels.get(target), target.as_posix()))
     if target in copy.texts:
         (folder / target).write_bytes(copy.texts[target])
-    elif cleaner.idle or target not in copy.labels:
+    elif change is None:
         shutil.copyfile(copy.files[target], folder / target)
     else:
-        apply = partial(cleaner.apply, labels=[copy.labels[target]], seed=derive_seed(seed, target.as_posix()))
-        clean_image(copy.files[target], folder / target, apply, copy.white, cleaner.mask, correction)
+        clean_image(copy.files[target], folder / target, change.apply, copy.white, change.cells, correction)
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #0a3b4d41
-def _write_files(copy: Copy, cleaner: Cleaner, folder: Path, seed: int) -> None:
-    write = partial(_write_file, copy, cleaner, folder, seed, digest(cleaner.fingerprint, copy.white, seed))
+def _write_files(copy: Copy, change_of: ChangeOf, folder: Path, correction: str) -> None:
+    write = partial(_write_file, copy, change_of, folder, correction)
+    rows = {target: row for row, target in copy.places.items()}
     targets = list(copy.written)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool, progress(len(targets), "Writing") as bar:
         for start in range(0, len(targets), 256):
-            bar.update(len(list(pool.map(write, targets[start : start + 256]))))
+            part = targets[start : start + 256]
+            bar.update(len(list(pool.map(write, part, map(rows.get, part)))))
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #b0c2497b
 def _folder_name(label: str) -> str:
@@ -260,12 +274,12 @@ def _stream_image(data: Data, one: Images, change: Change | None) -> Image.Image
     return to_image((change.apply(pixels) if change else pixels)[0])
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #b02882a9
-def _write_streams(data: Data, cleaner: Cleaner, folder: Path, seed: int) -> None:
+def _write_streams(data: Data, change_of: ChangeOf, folder: Path) -> None:
     with progress(len(data.train) + len(data.val or ()) + len(data.test), "Writing") as bar:
         for split, index, one, target in _streams(data):
-            change = Change(partial(cleaner.apply, labels=one.labels, seed=derive_seed(seed, index)), cleaner.mask)
+            change = change_of(Spot(int(one.rows[0]), int(one.labels[0]) if split == "train" else None, index))
             (folder / target).parent.mkdir(parents=True, exist_ok=True)
-            _stream_image(data, one, change if split == "train" else None).save(folder / target)
+            _stream_image(data, one, change).save(folder / target)
             bar.update()
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #f0795265
@@ -284,25 +298,37 @@ def plan_copy(data: Data) -> Copy:
     return copy
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #18a1e2a9
-def write_copy(copy: Copy, cleaner: Cleaner, folder: Path, seed: int) -> None:
-    "Write the data set and its cleaner into an empty `folder`."
+def write_changed(copy: Copy, change_of: ChangeOf, folder: Path, correction: str) -> None:
+    "Write the data set into an empty `folder`, each image with its change. `correction` names those changes."
     if copy.files:
-        _write_files(copy, cleaner, folder, seed)
+        _write_files(copy, change_of, folder, correction)
     else:
-        _write_streams(copy.data, cleaner, folder, seed)
+        _write_streams(copy.data, change_of, folder)
     if copy.sheet and copy.table:
         table = folder / copy.table
         write_table(table, copy.sheet, copy.targets)
         relink = Relinker(copy.written, copy.mirrored)  # its other columns may hold paths too
         table.write_bytes(relinked(table.read_bytes(), copy.table, relink))
+
+# %% ../../../nbs/api/commands/clean/copy.ipynb #7d297656
+def write_copy(copy: Copy, cleaner: Cleaner, folder: Path, seed: int) -> None:
+    "Write the data set and its cleaner into an empty `folder`."
+
+    def change_of(spot: Spot) -> Change | None:
+        if spot.label is None or cleaner.idle:
+            return None
+        return Change(partial(cleaner.apply, labels=[spot.label], seed=derive_seed(seed, spot.name)), cleaner.mask)
+
+    write_changed(copy, change_of, folder, digest(cleaner.fingerprint, copy.white, seed))
     cleaner.save(folder / CLEANER)
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #e1f2a514
 def read_back(copy: Copy, folder: Path, images: Images) -> Images:
     "The training `images` as the copy in `folder` holds them."
-    files = replace(file_images([folder / copy.places[row] for row in images.rows]), key=None)  # not cached
+    files = replace(file_images([folder / copy.places[row] for row in images.rows]), keys=None)  # not cached
     rows, (_, height, width, _) = np.arange(len(images)), images.source.pixels.shape
-    return replace(images, source=decode(files, rows, (height, width), white=images.source.white), rows=rows)
+    source = decode(files, rows, (height, width), images.source.cache, images.source.white)
+    return replace(images, source=replace(source, device=images.source.device), rows=rows)
 
 # %% ../../../nbs/api/commands/clean/copy.ipynb #6155e9e5
 def kept_values_note(copy: Copy, cleaner: Cleaner) -> list[str]:

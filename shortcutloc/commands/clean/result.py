@@ -35,7 +35,7 @@ class Cleaning(Result):
     "The result of `clean`."
 
     _names = "evidence.csv checks.csv images.png cleaning.png"
-    cleaner: Cleaner
+    cleaner: Cleaner | None  # None where marks were lifted off
     evidence: pd.DataFrame  # for each kind of shortcut: the AUC that is its evidence, and whether it was corrected
     masked_share: float
     checks: pd.DataFrame  # for each part of the image: the AUC before and after cleaning
@@ -44,8 +44,8 @@ class Cleaning(Result):
     _figures: dict[str, Figure]
 
     def plot(self) -> Figure:
-        "Where the debiasers looked, and what was corrected."
-        return self._figures["cleaning.png"]
+        "Where the debiasers looked and what was corrected, or else images with and without their marks."
+        return self._figures.get("cleaning.png", self._figures["images.png"])
 
     def _page(self) -> Page:
         return self._shown

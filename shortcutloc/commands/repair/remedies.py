@@ -143,7 +143,9 @@ def decide(data: Data, remedy: str, ask: Callable[[], Asked]) -> Decision:
     first = first_finding(data, asked)
     if remedy != "auto":
         return Decision(remedy if first.cue else None, first.cue, [first.evidence])
-    if first.decides:
+    if first.own_look:
+        return _declined(first, "That is how the object itself looks, and so probably a real feature.")
+    if first.decides or (first.cue and first.cue.put_on):
         return Decision("swaps", first.cue, [first.evidence])
     if obstacle := _why_no_groups(data):
         return _declined(first, obstacle)

@@ -29,7 +29,7 @@ from shortcutloc.commands.repair.effects import (
 )
 from .examples import before_and_after, keep_examples, removed_cue
 from .groups import given_groups, inferred_groups
-from .images import AS_IT_IS, RepairImages, repair_images, was_training
+from .images import AS_IT_IS, RepairImages, Stratified, repair_images, was_training
 from .options import RepairOptions
 from .remedies import Decision, decide
 from .retraining import dfr_of, retrain_from
@@ -38,6 +38,7 @@ from ...common.hashing import digest
 from ...common.messages import InputError, flag
 from ...common.network_id import NetworkId, Shared
 from ...cues.encoder import ENCODER_FORMAT
+from ...cues.swapping import fresh_pairs
 from ...data.pairs import Data
 from ...methods.jobs import Job
 from ...pages.files import write_file
@@ -76,9 +77,16 @@ def _setup_for(decision: Decision, setup: Setup, options: RepairOptions) -> Setu
     given: dict[str, Any] = options.given | data.options.given | {"data": data.options.data}
     if decision.cue:
         given["skew"] = decision.cue
-    return Setup(RepairOptions(**given), as_found=True, sparing=sparing)
+    return Setup(RepairOptions(**given), as_found=True, sparing=sparing, lazy=setup.lazy)
 
 # %% ../../../nbs/api/commands/repair/run.ipynb #c76a5272
+def _bias_by_swaps(remedy: str | None, images: RepairImages) -> bool:
+    """Whether swaps of the held-out images set the bias, and not their groups.
+
+    A rare inferred group has a handful of held-out images, and those are the hard ones. Swaps give hundreds."""
+    return remedy == "both" and images.groups is not None and images.groups.inferred
+
+
 def _retrain(
     job: Job, data: Data, images: RepairImages, remedy: str, blocks: Sequence[int]
 ) -> dict[int, nn.Sequential]:
@@ -93,7 +101,12 @@ def _retrain(
     for block in blocks:
         job.title = f"Retraining from block {block}"
         networks[block] = retrain_from(job, block, stream.strata, stream.weights)
-        if images.by_groups or is_large(original):
+        if _bias_by_swaps(remedy, images):
+            assert data.cue
+            held_out = images.held_out
+            swaps = Stratified(fresh_pairs(held_out.images, data.cue), held_out.images.labels, held_out.clusters)
+            set_bias(job, networks[block], swaps, balanced_shift)
+        elif images.by_groups or is_large(original):
             set_bias(job, networks[block], images.held_out, balanced_shift)
     return networks
 
@@ -174,7 +187,7 @@ def _repair(run: Run, setup: Setup, job: Job, decision: Decision, blocks: Sequen
         before, {block: criterion.losses(new, job.precision) for block, new in retrained.items()}, criterion
     )
     chosen = next(iter(cuts["block"][cuts["chosen"]]), None)
-    if images.by_groups:
+    if images.by_groups and not _bias_by_swaps(decision.remedy, images):
         for network in retrained.values():
             set_bias(job, network, held_out, worst_group_shift)
 
@@ -282,7 +295,7 @@ class RepairRun(Kind):
             own["groups"] = digest(data.options.encoder, ENCODER_FORMAT)
         if data.settings.skew.sampled:
             test = data.whole_test
-            own["test_fingerprint"] = digest(test.source.hashes[test.rows], test.labels)
+            own["test_fingerprint"] = digest(test.source.hashes(test.rows), test.labels)
         return own
 
     def cost(self, step_seconds: Callable[[Sequence[Shared]], float]) -> Cost:

@@ -9,11 +9,11 @@ from dataclasses import KW_ONLY, MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...options.declaring import InKey, option
+from ...options.declaring import InKey, Options, option
 from ...options.training import StoreOptions
 
 # %% auto #0
-__all__ = ['ExportOptions']
+__all__ = ['ExportOptions', 'CacheOptions']
 
 # %% ../../../nbs/api/commands/stored/options.ipynb #0db96856
 @dataclass
@@ -30,4 +30,17 @@ class ExportOptions(StoreOptions):
         None,
         "Your own network again, as file.py:function. Only runs of version 0.1 need it. In Python also a module.",
         key=InKey.NEVER,
+    )
+
+# %% ../../../nbs/api/commands/stored/options.ipynb #728798d7
+@dataclass(kw_only=True)
+class CacheOptions(Options):
+    "The options of `cache`."
+
+    panel = "Options"
+    cache: str | Path | None = option(
+        None, "The cache's folder. Default: SHORTCUTLOC_CACHE, or else the user's cache folder.", key=InKey.NEVER
+    )
+    clear: bool = option(
+        False, "Delete all that can be computed again. Downloads and saved cues stay.", key=InKey.NEVER
     )

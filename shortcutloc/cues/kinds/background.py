@@ -66,6 +66,9 @@ class Background(SwapCue):
         ours, theirs = (F.interpolate(mask.to(pixels), pixels.shape[2:], mode="bilinear") for mask in (ours, theirs))
         return filled_in(source.pixels, (theirs == 0).to(pixels)).lerp(pixels, ours)
 
+    def share_off_object(self, search: Search) -> float:
+        return 1
+
     def caution(self, search: Search) -> str:
         share = 1 - search.sample.images[search.sample.encoded].objects().mean()
         return f"The background is {share:.0%} of an image on average. Check that it holds no real feature."

@@ -51,6 +51,10 @@ class InferredGroups(ValueCue):
     def title(self) -> str:
         return "inferred groups"
 
+    @property
+    def caution(self) -> str:
+        return CAUTION
+
     @classmethod
     def of(cls, embeddings: np.ndarray, labels: np.ndarray, classes: Sequence[str], encoder: str) -> InferredGroups:
         "The groups of some `embeddings` (image, width) with their `labels`."

@@ -182,7 +182,7 @@ class Places(Skew):
         places = file_images([path for paths in context.backgrounds for path in paths])
         self.masks = decode(file_images(context.masks), rows, context.shape, context.cache)
         self.places = decode(places, picks, context.shape, context.cache)
-        self.identity = digest(self.masks.hashes[rows], self.places.hashes[picks])
+        self.identity = digest(self.masks.hashes(rows), self.places.hashes(picks))
 
     def pick(self, attributes: np.ndarray, rows: np.ndarray, held_out: bool) -> np.ndarray:
         pools = self.pools[held_out]

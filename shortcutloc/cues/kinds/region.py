@@ -21,6 +21,7 @@ from ...common.messages import InputError, flag, progress, some
 from ..cue import Pictures, SwapCue, cue_kind, together
 from .colours import Colours
 from ..probes import coarse_grid
+from ..sample import SIDE
 from ..search import Search, Trials
 from ..stamps import sureness
 from ...data.pairs import Images
@@ -89,8 +90,8 @@ class Region(SwapCue):
     def features(self, pixels: Tensor) -> Tensor:
         return coarse_grid(self.within(pixels), (4, 4))
 
-    def is_on_object(self, search: Search) -> bool:
-        return _is_on_object(self, search)
+    def share_off_object(self, search: Search) -> float:
+        return 0 if _is_on_object(self, search) else 1
 
     @classmethod
     def propose(cls, search: Search) -> list[SwapCue]:
@@ -161,7 +162,11 @@ def _belongs(rectangle: Region, others: Rectangles, lead: Callable[[Rectangles],
     return _area(others) + area <= Region.extent and gain >= area + _LEAST_GAIN and needed
 
 # %% ../../../nbs/api/cues/kinds/region.ipynb #9ac1ef74
-def _find_rectangles(lead: Callable[[Rectangles], float]) -> Rectangles:
+def _find_rectangles(
+    lead: Callable[[Rectangles], float],
+    windows: Sequence[Region] = _WINDOWS,
+    worth_refining: Callable[[Region], bool] = bool,
+) -> Rectangles:
     "The rectangles that have the most lead for their area. There is at least one."
     found: Rectangles = ()
 
@@ -169,9 +174,9 @@ def _find_rectangles(lead: Callable[[Rectangles], float]) -> Rectangles:
         area = _area([*found, rectangle])
         return lead((*found, rectangle)) - area if area <= Region.extent else -1 - area
 
-    windows = sorted(_WINDOWS, key=lambda window: -lead((window,)))
+    windows = sorted(windows, key=lambda window: -lead((window,)))
     while untouched := [each for each in windows if not (_covered([each]) * _covered(found)).any()]:
-        rectangle = _refined(untouched[0], worth)
+        rectangle = _refined(untouched[0], worth) if worth_refining(untouched[0]) else untouched[0]
         if found and not _belongs(rectangle, found, lead):
             break
         found = (*found, rectangle)
@@ -221,6 +226,26 @@ def _is_on_object(rectangle: Region, search: Search) -> bool:
         usual = images[in_turns(images.labels, _MASKS)].objects().mean((0, 1))
     return all(bool(rectangle.within(each).mean() > each.mean()) for each in (usual, inside))
 
+# %% ../../../nbs/api/cues/kinds/region.ipynb #d2873315
+_ROUNDS = [(4, 14), (12, 5)]  # trials, and the windows that are kept after them
+_PROMISING_OFF, _PROMISING_ON = 1 / 8, 1 / 3  # leads of a window, whose area is 1/16
+
+
+def _rectangles_quickly(search: Search, tick: Callable[[], object]) -> Rectangles:
+    "What `_find_rectangles` finds, from a fraction of the tries."
+    assert search.searched
+    windows = _WINDOWS
+    for count, kept in _ROUNDS:
+        rough = _lead_of(search.searched[:count], tick)
+        leads = {window: rough((window,)) for window in windows}
+        windows = sorted(windows, key=leads.__getitem__, reverse=True)[:kept]
+    lead = _lead_of(search.searched, tick)
+
+    def promising(window: Region) -> bool:
+        return lead((window,)) > (_PROMISING_ON if _is_on_object(window, search) else _PROMISING_OFF)
+
+    return _find_rectangles(lead, windows, promising)
+
 # %% ../../../nbs/api/cues/kinds/region.ipynb #cd111b83
 _TRIES = 150  # about so many rectangles are tried
 
@@ -229,11 +254,14 @@ def _proposal(search: Search) -> SwapCue:
     "The region on which the search's model relies most."
     assert search.searched
     with progress(_TRIES, "Searching for a region") as bar:
-        rectangles = _find_rectangles(_lead_of(search.searched, bar.update))
+        if search.images.view.size > SIDE:
+            rectangles = _rectangles_quickly(search, bar.update)
+        else:
+            rectangles = _find_rectangles(_lead_of(search.searched, bar.update))
     if is_the_cue(together(rectangles), search):
         wider = [_widened(each) for each in rectangles]
         marks = _other_marks(wider, search.sample.small[~search.sample.held])
         return together(wider + [_widened(each) for each in marks])
     if search.decides(together(rectangles)):
         return together(rectangles)
-    return together([each for each in rectangles if not each.is_on_object(search)] or rectangles)
+    return together([each for each in rectangles if not _is_on_object(each, search)] or rectangles)

@@ -10,7 +10,7 @@ import sqlite3
 
 from ...common.messages import InputError, flag, some
 from ...common.network_id import NetworkId
-from ...data.cache import cache_folder
+from ...data.kept import cache_folder
 from ..folders import Run, Store
 from .connection import KEY, NETWORK, open_client, using_mlflow
 from .logging import mirrored_runs
