@@ -86,7 +86,7 @@ def _bias_by_swaps(remedy: str | None, images: RepairImages) -> bool:
     A rare inferred group has a handful of held-out images, and those are the hard ones. Swaps give hundreds."""
     return remedy == "both" and images.groups is not None and images.groups.inferred
 
-
+# %% ../../../nbs/api/commands/repair/run.ipynb #26da53bb
 def _retrain(
     job: Job, data: Data, images: RepairImages, remedy: str, blocks: Sequence[int]
 ) -> dict[int, nn.Sequential]:
