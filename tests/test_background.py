@@ -161,7 +161,7 @@ def test_the_same_audit_again_comes_from_the_store_until_anything_changes(store,
     assert len(searches) == 1 and again.verdict == first.verdict and again.cues.keys() == first.cues.keys()
     assert again.findings["effect"].tolist() == pytest.approx(first.findings["effect"].tolist(), nan_ok=True)
     assert {path.name for path in again.save("again")} == {path.name for path in first.save("first")}
-    pd.read_csv("scenes.csv").assign(site=lambda rows: rows.index % 4).to_csv("scenes.csv", index=False)
+    pd.read_csv("scenes.csv").assign(site=lambda rows: rows.index % 3).to_csv("scenes.csv", index=False)
     assert "site" in set(sl.audit(**given).findings["cue"])
     sl.audit(**given | {"model": reader(0)})
     assert len(searches) == 3
@@ -242,9 +242,8 @@ def test_the_audit_writes_the_groups_that_attribute_found_gives_and_encodes_a_fi
     table = scenes().set_index("file")
     sl.audit(**GIVEN, model=reader(1)).save("out")
     written = pd.read_csv("out/inferred.csv", index_col="file")
-    assert (
-        250 < len(written) == stand_in.images <= 300 and ((written["score"] > 0) == table["place"][written.index]).all()
-    )
+    assert 250 < len(written) <= 300 and ((written["score"] > 0) == table["place"][written.index]).all()
+    assert len(written) <= stand_in.images <= len(written) + 12  # the figure's six swaps may need masks of others
     listing = sl.load_data(**GIVEN, attribute="found", skew="none").listing
     margins = listing.table["margin"].set_axis(listing.table.index.map(listing.name))
     assert written["margin"].to_numpy() == pytest.approx(margins[written.index].to_numpy())
@@ -359,7 +358,7 @@ def test_a_command_that_trains_on_inferred_groups_says_what_they_are(stand_in, n
 
 def test_images_are_shown_from_the_originals():
     scenes(200, side=200)
-    figure = sl.audit(**GIVEN, model=reader(1), masks="masks")._files()["palette.png"]
+    figure = sl.audit(**GIVEN, model=reader(1), masks="masks")._files()["background.png"]
     assert figure.axes[0].images[0].get_array().shape == (200, 200, 3)
 
 

@@ -100,9 +100,13 @@ def _likeliest_cause(findings: Sequence[SwapFinding], tracer: _Tracer) -> SwapFi
     return next((each for each in larger if explains(each, cause) and not explains(cause, each)), cause)
 
 # %% ../../nbs/api/cues/measuring.ipynb #784d655a
-def _cause_of(finding: SwapFinding, causes: Sequence[SwapCue], tracer: _Tracer) -> SwapCue | None:
-    "The one among the `causes` that explains a finding's effect, or None."
+def _cause_of(finding: SwapFinding, earlier: Sequence[SwapFinding], tracer: _Tracer) -> SwapCue | None:
+    """The cue of the `earlier` finding that explains this one's effect, or None.
+
+    A cue that decides the answers is not explained by one that flips fewer: a region holds some of any colour."""
     cue = finding.cue
+    weaker = [each for each in earlier if finding.decides and each.flip_rate.mean < finding.flip_rate.mean]
+    causes = [each.cue for each in earlier if each not in weaker]
     if around := [cause for cause in causes if cause.surrounds and cue.surrounds]:
         return around[0]
     if not causes:
@@ -126,7 +130,7 @@ def _by_cause(findings: Sequence[SwapFinding], tracer: _Tracer | None) -> list[S
     while open_ones and tracer:
         finding = _likeliest_cause(open_ones, tracer)
         open_ones.remove(finding)
-        if cause := _cause_of(finding, [each.cue for each in causes], tracer):
+        if cause := _cause_of(finding, causes, tracer):
             others.append(replace(finding, comes_with=cause.title))
             continue
         finding = tracer.placed(finding)
