@@ -26,6 +26,7 @@ from shortcutloc.cues.search import Asked, Search
 
 SIZE = 128
 KINDS = ("calipers", "text")
+TRAINING = {"epochs": 5, "batch_size": 32}  # 40 steps on a skewed table
 
 
 def hidden(folder, name, *shown):
@@ -97,7 +98,7 @@ def repairs(folder):
     for seed in range(3):
         table, truth = hidden(folder, f"skewed-{seed}")
         if not (weights := table.with_name(f"busi-{seed}.pth")).exists():
-            fine_tune(table, SIZE, seed, weights)
+            fine_tune(table, SIZE, seed, weights, **TRAINING)
         given = {"weights": weights, "size": SIZE, "group": "group", "track": False, "store": table.parent / "mlruns"}
         found = sl.audit(table, "resnet18", **given)
         found.save(out := table.with_name(f"audit-busi-{seed}"))
@@ -184,7 +185,7 @@ def alike(folder):
     )
     rows = scans[["label", "group"]].assign(file=[folder / "busi" / file for file in scans["file"]], split="train")
     table, _ = with_marks(rows, folder / "work" / "alike", {cross: 0.4})
-    fine_tune(table, SIZE, 0, weights := table.with_name("weights.pth"))
+    fine_tune(table, SIZE, 0, weights := table.with_name("weights.pth"), **TRAINING)
     found = sl.audit(
         table, "resnet18", weights=weights, size=SIZE, group="group", track=False, store=folder / "work/mlruns"
     )

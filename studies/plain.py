@@ -1,6 +1,6 @@
 """A user's model: ResNet-18, fine-tuned by a plain script that knows nothing of shortcutloc.
 
-    python studies/plain.py TABLE SIZE SEED OUT.pth
+    python studies/plain.py TABLE SIZE SEED OUT.pth [EPOCHS BATCH]
 
 TABLE has the columns `file`, `label` and `split`. Classes are numbered in the order of their names.
 """
@@ -16,7 +16,7 @@ from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torchvision.transforms.functional import normalize
 
-EPOCHS, BATCH, RATE = 3, 64, 3e-4
+RATE = 3e-4
 
 
 def read(files, size: int) -> torch.Tensor:
@@ -34,14 +34,14 @@ def features(model, files, size: int) -> torch.Tensor:
         return torch.cat([model.forward_head(model.forward_features(each), pre_logits=True) for each in batches])
 
 
-def fine_tune(table: Path, size: int, seed: int, out: Path) -> None:
+def fine_tune(table: Path, size: int, seed: int, out: Path, epochs: int = 3, batch_size: int = 64) -> None:
     rows = pd.read_csv(table).query("split == 'train'")
     images = read((table.parent / name for name in rows["file"]), size)
     codes, classes = pd.factorize(rows["label"], sort=True)
     torch.manual_seed(seed)
     model = timm.create_model("resnet18.tv_in1k", pretrained=True, num_classes=len(classes))
     model = model.to(memory_format=torch.channels_last)
-    batches = [batch for _ in range(EPOCHS) for batch in torch.randperm(len(rows)).split(BATCH)]
+    batches = [batch for _ in range(epochs) for batch in torch.randperm(len(rows)).split(batch_size)]
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=len(batches))
     for batch in batches:
@@ -56,6 +56,6 @@ def fine_tune(table: Path, size: int, seed: int, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 5:
+    if len(sys.argv) not in (5, 7):
         sys.exit(__doc__)
-    fine_tune(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))
+    fine_tune(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]), *map(int, sys.argv[5:]))

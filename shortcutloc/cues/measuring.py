@@ -40,10 +40,19 @@ def _measured(cue: SwapCue, search: Search, experiment: Experiment | None) -> Sw
     return replace(finding, reliance=reliance, effect=reliance.estimate) if reliance else finding
 
 # %% ../../nbs/api/cues/measuring.ipynb #839fcc57
+_MARK_LEVEL = 0.99  # allows for the several marks of an audit
+
+
 def _has_effect(finding: SwapFinding) -> bool:
-    "Whether its effect is shown to be more than small."
-    in_a_class = finding.cue.put_on and finding.reliance is not None and finding.reliance.class_over(SMALL_RELIANCE)
-    return bool(finding.effect.low > SMALL_RELIANCE or (in_a_class and finding.effect.low > 0))
+    """Whether its effect is shown to be more than small.
+
+    A mark is no real feature, so it is enough that its effect is shown at all, and is not a small one."""
+    effect = finding.effect
+    if not finding.cue.put_on or finding.reliance is None:
+        return bool(effect.low > SMALL_RELIANCE)
+    if finding.reliance.class_over(SMALL_RELIANCE):
+        return bool(effect.low > 0)
+    return bool(effect.mean > SMALL_RELIANCE and effect.bounds(_MARK_LEVEL)[0] > 0)
 
 # %% ../../nbs/api/cues/measuring.ipynb #f434f342
 @dataclass(frozen=True, eq=False)
@@ -123,9 +132,15 @@ def _by_cause(findings: Sequence[SwapFinding], tracer: _Tracer | None) -> list[S
         each for each in findings if each.decides and (each.cue.extent < 1 or not tracer or not _has_effect(each))
     ]
     causes = [replace(each, flagged=True, relied=True) for each in settled]
-    open_ones = [
-        each for each in findings if each not in settled and _has_effect(each) and (each.decides or not each.on_object)
-    ]
+    with_effect = [each.cue for each in findings if _has_effect(each)]
+
+    def counts(finding: SwapFinding) -> bool:
+        "Marks that go with one class are removed together, also where only one of them has an effect of its own."
+        if finding.cue.put_on and finding.effect.low > 0 and any(part in with_effect for part in finding.cue.parts):
+            return True
+        return _has_effect(finding) and (finding.decides or not finding.on_object)
+
+    open_ones = [each for each in findings if each not in settled and counts(each)]
     others = [each for each in findings if each not in settled + open_ones]
     while open_ones and tracer:
         finding = _likeliest_cause(open_ones, tracer)
