@@ -7,6 +7,7 @@ FOLDER is that of `real.py`. It holds `busi/`, with `labels.csv` and the three `
 """
 
 import os
+from dataclasses import fields
 
 import numpy as np
 import pandas as pd
@@ -19,10 +20,15 @@ from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 import shortcutloc as sl
+from shortcutloc.cues.cue import together
+from shortcutloc.cues.files import read_cue
+from shortcutloc.cues.kinds.mark import Mark
 from shortcutloc.cues.marks.examples import read_examples
 from shortcutloc.cues.marks.finding import detected_marks, find_marks
 from shortcutloc.cues.sample import searched_for_marks, training_sample
 from shortcutloc.cues.search import Asked, Search
+from shortcutloc.cues.swapping import swapped
+from shortcutloc.training.evaluation import predict
 
 SIZE = 128
 KINDS = ("calipers", "text")
@@ -115,8 +121,44 @@ def repairs(folder):
             result.save(out := table.with_name(f"repair-busi-{seed}-{name}"))
             states[name] = states["original"] if result.model is None else load_file(out / "model/model.safetensors")
         for name, state in states.items():
-            row = {"seed": seed, "first": first["cue"], "effect": first["effect"], "network": name}
+            row = {"seed": seed, "first": first["cue"], "network": name} | dict(first.filter(like="effect"))
+            row["relied"] = "relies on mark" in found.verdict
             yield row | scored(state, truth.query("split == 'test'"), folder)
+
+
+def tissue(folder):
+    """Tracing takes some bright tissue along with a mark. Does that alone turn answers? It needs the part `repairs`.
+
+    The test split's unmarked cancers get the marks of benign scans, or else what is traced in the same patches of
+    benign scans that have no mark."""
+    for seed in range(3):
+        table, truth = hidden(folder, f"skewed-{seed}")
+        data = sl.load_data(table, size=SIZE, group="group")
+        cue = read_cue(table.with_name(f"audit-busi-{seed}") / "cues" / "marks.safetensors")
+        test = data.test.clean
+        has = cue.carriers(test.source, test.rows)
+        plain = ~has & ~truth["marked"].to_numpy(bool)[test.rows]
+        cancers = test[np.tile(np.flatnonzero(plain & (test.labels == 1)), 4)]
+        marked, unmarked = (
+            test[np.resize(np.flatnonzero(among & (test.labels == 0)), len(cancers))] for among in (has, plain)
+        )
+        lent_by = np.arange(len(truth))
+        lent_by[unmarked.rows] = marked.rows
+
+        class Displaced(Mark):
+            revision = f"displaced {seed}"
+
+            def odds(self, source, rows, lent_by=lent_by):
+                return super().odds(source, lent_by[rows])
+
+        displaced = together([Displaced(*(getattr(part, each.name) for each in fields(part))) for part in cue.parts])
+        model = sl.load_model("resnet18", 2, weights=table.with_name(f"busi-{seed}.pth"), size=SIZE)
+        for name, (edit, sources) in {"marks": (cue, marked), "tissue": (displaced, unmarked)}.items():
+            without, given = (
+                (predict(model, swapped(cancers, edit, sources, np.full(len(cancers), gives))).argmax(1) == 1).mean()
+                for gives in (False, True)
+            )
+            yield {"seed": seed, "put_on": name, "cancers": len(cancers) // 4, "without": without, "with": given}
 
 
 def cross(pen, x, y, side, rng):
@@ -193,4 +235,4 @@ def alike(folder):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, unaided, examples, repairs, drawn, alike)
+    run_parts(__doc__, unaided, examples, repairs, tissue, drawn, alike)

@@ -21,7 +21,7 @@ __all__ = ['T', 'choose', 'whole', 'number', 'check_format', 'parse_call', 'Regi
 # %% ../../nbs/api/common/checks.ipynb #b41727d8
 def choose(name: object, options: Iterable[str], what: str) -> str:
     "The option that `name` spells, in any letter case."
-    known = list(options)
+    known = list(dict.fromkeys(options))
     folded = {option.casefold(): option for option in known}
     if name in known:
         return str(name)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .cue import Cue, SwapCue
-from ..stats.estimates import Estimate
+from ..stats.estimates import Estimate, Outcome
 from ..stats.reliance import Reliance
 
 # %% auto #0
@@ -73,6 +73,11 @@ class SwapFinding(Finding):
     def is_own_look(self) -> bool:
         "Whether it is the colour or the texture of the object itself, which no repair should take away unasked."
         return self.on_object and self.cue.extent == 1
+
+    @property
+    def may_be_relied_on(self) -> bool:
+        "Whether its effect was measured, and is not shown to be small."
+        return self.reliance is not None and self.reliance.outcome is not Outcome.SMALL
 
     @property
     def place(self) -> str:

@@ -153,7 +153,14 @@ def _by_cause(findings: Sequence[SwapFinding], tracer: _Tracer | None) -> list[S
             others.append(finding)
         else:
             causes.append(replace(finding, flagged=True, relied=True))
-    return causes + [each for each in others if not (each.cue.put_on and len(each.cue.parts) > 1)]
+
+    def adds_nothing(finding: SwapFinding) -> bool:
+        "Several marks as one cue are kept only for a repair that may be needed, and that no cause covers."
+        if not finding.cue.put_on or len(finding.cue.parts) == 1:
+            return False
+        return not finding.may_be_relied_on or any(cause.cue in finding.cue.parts for cause in causes)
+
+    return causes + [each for each in others if not adds_nothing(each)]
 
 # %% ../../nbs/api/cues/measuring.ipynb #d8d75ce0
 def swap_findings(search: Search) -> list[SwapFinding]:

@@ -117,7 +117,9 @@ def _beside(data: Data, sample: Sample) -> _Beside:
     return _Beside(files, columns.drop(columns=unique + restating), constant, unique, restating)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #7c78139d
-def _tested(data: Data, sample: Sample, beside: _Beside, background: bool, marks: bool) -> str:
+def _tested(data: Data, sample: Sample, beside: _Beside, swaps: Sequence[SwapFinding], marks: bool) -> str:
+    "Sentences on what was looked at."
+    parts = dict.fromkeys(each.cue.noun for each in swaps if not each.cue.put_on)
     searched, held = np.bincount(sample.held, minlength=2)
     lists = {
         "File properties": list(beside.files),
@@ -126,8 +128,7 @@ def _tested(data: Data, sample: Sample, beside: _Beside, background: bool, marks
         "Unique to each row, and left out": beside.unique,
     }
     texts = [
-        f"The {'background, the ' * background}border, regions, the colour distribution, the fine texture, "
-        f"and copies across the splits, also {LOOKED_FOR} ones.",
+        f"Parts of the image: {some(sorted(parts), 20)}. Copies across the splits, also {LOOKED_FOR} ones.",
         *(f"{what}: {some(names, 20)}." for what, names in lists.items() if names),
         f"Of {len(data.train):,} training images, {searched:,} were searched and {held:,} others measured.",
     ]
@@ -279,7 +280,7 @@ def audit(options: AuditOptions) -> Audit:
     if network is not None:
         about |= about_inputs(data, network)
     no_marks = why_no_marks(search.sample.images)
-    about["Tested"] = _tested(data, search.sample, beside, search.has_objects, marks=not no_marks)
+    about["Tested"] = _tested(data, search.sample, beside, swaps, marks=not no_marks)
     if left_out := " ".join(filter(None, [seen.left_out, no_marks and f"Marks. {no_marks}"])):
         about["Left out"] = left_out
     lead = {"Copies": copies} if (copies := _copies_lead(data, network)) else {}

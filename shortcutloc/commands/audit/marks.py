@@ -27,10 +27,9 @@ from ...cues.marks.tracing import lifted
 from ...cues.sample import Sample, searched_for_marks
 from ...cues.search import Search
 from ...data.pairs import Data
-from ...data.splitting import in_turns
 from ...pages.result import Section
 from ...pages.strips import Strip, outlined, plot_strips
-from ...stats.estimates import SMALL_RELIANCE, Outcome, points, span
+from ...stats.estimates import SMALL_RELIANCE, points, span
 from ...stats.reliance import about_turned
 from ...stats.scores import written
 
@@ -71,7 +70,7 @@ def _about_effect(finding: MarkFinding, classes: Sequence[str]) -> str:
     bar = f"{100 * SMALL_RELIANCE:.0f} points"
     if finding.comes_with or finding.relied:
         reading = ""
-    elif finding.reliance.outcome is Outcome.SMALL:
+    elif not finding.may_be_relied_on:
         reading = f"So any reliance on it is under {bar}."
     else:
         reading = f"That neither shows nor rules out a reliance of over {bar}."
@@ -128,8 +127,10 @@ def plot_flips(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
     edits = experiment.edits(cue)[:_LOOKED_AT]
     answers = edits.answers(search.trials.network)
     labels = edits.control.labels
-    turns = in_turns(labels, len(labels))
-    shown = turns[np.argsort((answers[0] == answers[1])[turns], kind="stable")][:SHOWN]
+    pairs = pd.DataFrame({"steady": answers[0] == answers[1], "label": labels, "cluster": edits.clusters})
+    pairs = pairs.sort_values("steady", kind="stable").drop_duplicates("cluster")
+    pairs["turn"] = pairs.groupby(["steady", "label"]).cumcount()
+    shown = pairs.sort_values(["steady", "turn"])[:SHOWN].sort_values("label", kind="stable").index.to_numpy(copy=True)
     lifted_off = np.array(classes)[labels[shown]] == cast(Mark, cue.parts[0]).goes_with
     sides = torch.stack([edits.control[shown].pixels(), edits.other[shown].pixels()])
     aspects = edits.control.source.aspects[edits.control.rows[shown]]
@@ -170,6 +171,8 @@ def mark_sections(finding: MarkFinding, search: Search, classes: Sequence[str]) 
     if finding.relied and finding.reliance:
         picked = f"{section.text} These images were picked because their answers flip, as far as any do.".strip()
         sections[f"{cue.file_name}-flips"] = replace(section, text=picked, figure=plot_flips(cue, search, classes))
+    elif not sections:
+        sections[cue.file_name] = section
     return sections
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #ac81fa94

@@ -99,7 +99,8 @@ def dfr_of(job: Job, held_out: Images, strata: np.ndarray) -> nn.Sequential | No
     if head is None or len(set(held_out.labels)) < job.classes:
         return None
     sizes = np.unique(strata, return_counts=True)[1]
-    refits = min(DFR.refits, 1 + round(5 * (sizes.max() / sizes.min() - 1)))
+    unevenness = sizes.max() / sizes.min() - 1  # even strata give one balanced subset, and from 5 to 1 all are needed
+    refits = min(DFR.refits, 1 + round(5 * unevenness))
     features = head_features(job, network, head, held_out)
     DFR(refits=refits).refit(fitted_rows(network, head), features, held_out.labels, strata, job.seed)
     return network.eval()

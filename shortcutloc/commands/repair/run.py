@@ -71,7 +71,7 @@ def _setup_for(decision: Decision, setup: Setup, options: RepairOptions) -> Setu
     "The setup on which the decision is carried out."
     data = setup.data
     loaded = isinstance(options.data, Data)
-    sparing = bool(decision.remedy) and not loaded and was_training(data, data.test.clean)
+    sparing = bool(decision.remedy) and not loaded and was_training(data, data.test.clean)  # hold few images out
     if decision.cue is None and not sparing:
         return setup
     given: dict[str, Any] = options.given | data.options.given | {"data": data.options.data}
@@ -250,9 +250,8 @@ class RepairRun(Kind):
             decision = decide(setup.data, options.remedy, partial(asked_model, setup.data, options))
         setup = _setup_for(decision, setup, options)
         groups = given_groups(setup.data)
-        repair_images(
-            setup.data, groups, decision.by_groups and bool(groups)
-        )  # refuses what cannot be parted or balanced
+        # Refuse now what cannot be held out or balanced. Inferred groups do not exist yet, so they are not checked.
+        repair_images(setup.data, groups, decision.by_groups and bool(groups))
         return [cls(setup, options, decision, blocks)]
 
     @classmethod

@@ -53,7 +53,7 @@ _AGAINST = 3  # times as likely is a source image that resembles another class: 
 def _swaps_by_group(train: Stratified, groups: Groups, cue: SwapCue) -> Stream:
     "The stream of the remedy `both`. Every class is drawn equally often."
     labels = train.images.labels
-    weights = train.weights / np.sqrt(even_weights(train.strata))
+    weights = train.weights / np.sqrt(even_weights(train.strata))  # a group's share goes by the root of its size
     weights /= np.bincount(labels, weights)[labels]
     return Stream(fresh_pairs(groups.with_resemblance(train.images), cue, _AGAINST), train.strata, weights)
 

@@ -27,7 +27,7 @@ from shortcutloc.cues.marks.patches import (
     kept_patches,
     load_mark_encoder,
 )
-from ..marks.tracing import STROKE_STEPS, STYLES, fitted_to, inked, lifted, traced
+from ..marks.tracing import STROKE_STEPS, STYLES, core_of, fitted_to, inked, lifted, traced
 from ..sample import searched_for_marks
 from ..search import Search
 from ...data.cache import Source, per_image, to_device
@@ -105,15 +105,18 @@ class Mark(SwapCue):
         return (self.odds(source, rows).amax(1) > self.threshold).numpy()
 
     def traced_in(self, source: Source, rows: np.ndarray) -> Tensor:
-        "Masks (N, 1, `MARK_SIDE`, `MARK_SIDE`) of its pixels in images that have it."
+        "Masks (N, 2, `MARK_SIDE`, `MARK_SIDE`) in images that have it: of what is lifted off, and of its core."
         pixels = originals(source, rows, MARK_SIDE)
         patches = self.odds(source, rows) > min(_PATCH_ODDS, self.threshold)
         sides = np.full(len(rows), MARK_SIDE) if source.sizes is None else source.sizes[rows].mean(1)
         widenings = np.maximum(1, np.round(MARK_SIDE / sides)).astype(int).tolist()  # one pixel of the original
-        each = zip(pixels.split(1), patches.split(1), widenings)
-        return torch.cat([traced(image, own, self.style, self.ink, widening) for image, own, widening in each])
+        traces = []
+        for image, own, widening in zip(pixels.split(1), patches.split(1), widenings):
+            mask = traced(image, own, self.style, self.ink, widening)
+            traces.append(torch.cat([mask, core_of(image, mask, own, self.style, self.ink, widening)], 1))
+        return torch.cat(traces)
 
-    def masks(self, source: Source, rows: np.ndarray) -> Tensor:
+    def traces(self, source: Source, rows: np.ndarray) -> Tensor:
         "Those masks for any images, from the cache. They are empty where an image lacks it."
         what = digest(
             self._detector, self.index, self.threshold, self.style, self.ink.numpy(), self.revision, source.white
@@ -123,19 +126,24 @@ class Mark(SwapCue):
             def packed(part: np.ndarray) -> np.ndarray:
                 return np.packbits(self.traced_in(source, part).flatten(1).numpy(), 1)
 
-            shape = (MARK_SIDE**2 // 8,)
+            shape = (2 * MARK_SIDE**2 // 8,)
             source.derived[what] = per_image(
                 source.images, source.cache, "marks", what, shape, np.uint8, packed, "Tracing marks", 32
             )
         has = self.carriers(source, rows)
-        masks = np.zeros((len(rows), MARK_SIDE**2), bool)
+        masks = np.zeros((len(rows), 2 * MARK_SIDE**2), bool)
         masks[has] = np.unpackbits(source.derived[what][rows[has]], 1)
-        return torch.from_numpy(masks).view(-1, 1, MARK_SIDE, MARK_SIDE)
+        return torch.from_numpy(masks).view(-1, 2, MARK_SIDE, MARK_SIDE)
+
+    def masks(self, source: Source, rows: np.ndarray) -> Tensor:
+        "Masks (N, 1, `MARK_SIDE`, `MARK_SIDE`) of what is lifted off each image."
+        return self.traces(source, rows)[:, :1]
 
     def swap(self, own: Pictures, source: Pictures) -> Tensor:
         ours = self.masks(own.source, own.rows)
-        theirs = self.masks(source.source, source.rows)
-        marked, unmarked = source.pixels, lifted(source.pixels, theirs)
+        theirs, cores = self.traces(source.source, source.rows).split(1, 1)
+        unmarked = lifted(source.pixels, theirs)
+        marked = unmarked.lerp(source.pixels, fitted_to(cores, unmarked))
         theirs = fitted_to(theirs, own.pixels)
         if own.training:
             theirs, marked, unmarked = _shifted(theirs, marked, unmarked, rng=rng_for(digest(own.rows, source.rows)))

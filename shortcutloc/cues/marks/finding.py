@@ -87,7 +87,7 @@ def _with_style(mark: Mark, images: Images) -> Mark:
 
     def in_style(style: str) -> Mark:
         tried = replace(mark, style=style, ink=ink_of(pixels, patches, STROKE_STEPS.get(style, 4)))
-        after = tried.odds_in(describe_patches(lifted(pixels, tried.traced_in(source, rows)), source))
+        after = tried.odds_in(describe_patches(lifted(pixels, tried.traced_in(source, rows)[:, :1]), source))
         return replace(tried, lifts_off=float((after[:, mark.index].amax(1) < mark.threshold).float().mean()))
 
     best = in_style("thin")

@@ -14,7 +14,7 @@ from ..kinds.background import filled_in
 from .patches import around, pixels_of
 
 # %% auto #0
-__all__ = ['STROKE_STEPS', 'STYLES', 'ink_of', 'traced', 'fitted_to', 'lifted', 'inked']
+__all__ = ['STROKE_STEPS', 'STYLES', 'ink_of', 'traced', 'core_of', 'fitted_to', 'lifted', 'inked']
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #d0d31682
 def _ground(pixels: Tensor, step: int) -> Tensor:
@@ -33,6 +33,12 @@ def ink_of(pixels: Tensor, patches: Tensor, step: int) -> Tensor:
     strongest = contrast.flatten(2).topk(_STRONGEST).indices
     return pixels.flatten(2).gather(2, strongest.expand(-1, 3, -1)).mT.flatten(0, 1).median(0).values
 
+# %% ../../../nbs/api/cues/marks/tracing.ipynb #0aec6884
+def _contrast(pixels: Tensor, ground: Tensor, ink: Tensor) -> Tensor:
+    "The contrast (N, 1, H, W) of each pixel of a batch."
+    to_ink = ink[:, None, None] - ground
+    return ((pixels - ground) * to_ink).sum(1, keepdim=True) / to_ink.norm(dim=1, keepdim=True).clamp(min=1e-3)
+
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #775cd620
 _NEARLY_ALL, _LEAST_CONTRAST = 0.95, 0.08  # of the pixels; and of the way from black to white, above JPEG's noise
 _TOWARDS = 0.7  # a cosine, which a yellow caliper has with white ink
@@ -44,9 +50,9 @@ def _strokes(pixels: Tensor, patches: Tensor, ink: Tensor, step: int) -> Tensor:
     from scipy import ndimage
 
     ground = _ground(pixels, step)
-    moved, to_ink = pixels - ground, ink[:, None, None] - ground
-    distance = to_ink.norm(dim=1, keepdim=True).clamp(min=1e-3)
-    contrast = (moved * to_ink).sum(1, keepdim=True) / distance
+    moved = pixels - ground
+    distance = (ink[:, None, None] - ground).norm(dim=1, keepdim=True)
+    contrast = _contrast(pixels, ground, ink)
     usual = contrast.flatten(1)[:, ::7].quantile(_NEARLY_ALL, 1).clamp(min=_LEAST_CONTRAST).view(-1, 1, 1, 1)
     inked = (contrast > usual) & (contrast > _TOWARDS * moved.norm(dim=1, keepdim=True))
     faint = inked & (contrast > _FAINT * distance) & pixels_of(around(patches, 2))
@@ -80,6 +86,11 @@ STROKE_STEPS = {"thin": 2, "thick": 4}  # for strokes up to 4 and 8 pixels wide
 STYLES = (*STROKE_STEPS, "solid", "patches")
 
 
+def _widened(masks: Tensor, pixels: int) -> Tensor:
+    "The masks, grown by so many pixels."
+    return F.max_pool2d(masks.float(), 2 * pixels + 1, 1, pixels) > 0
+
+
 def traced(pixels: Tensor, patches: Tensor, style: str, ink: Tensor, widening: int = 1) -> Tensor:
     "A mask (N, 1, H, W) of the mark that lies in these `patches` (N, patch) of a batch at `MARK_SIDE` pixels."
     if style in STROKE_STEPS:
@@ -88,7 +99,31 @@ def traced(pixels: Tensor, patches: Tensor, style: str, ink: Tensor, widening: i
         masks = torch.stack([_solid(image, own[None]) for image, own in zip(pixels, patches)])
     else:
         masks = pixels_of(patches)
-    return F.max_pool2d(masks.float(), 2 * widening + 1, 1, widening) > 0
+    return _widened(masks, widening)
+
+# %% ../../../nbs/api/cues/marks/tracing.ipynb #32f3b828
+_ALL_BUT_A_THOUSANDTH = 0.999
+_WIDE_STROKE = 100  # pixels: the least that a wide stroke covers
+_PLAINLY_INK = 0.6  # a contrast, about a third of the way from black to white. It counts however busy the image is
+
+
+def core_of(image: Tensor, mask: Tensor, patches: Tensor, style: str, ink: Tensor, widening: int = 1) -> Tensor:
+    "The part of the `mask` (1, 1, H, W) of one image that is surely the mark. For a solid mark that is all of it."
+    away = ~pixels_of(around(patches))
+    if style not in STROKE_STEPS or not away.any():
+        return mask
+    steps = STROKE_STEPS[style] // 2, STROKE_STEPS[style]
+    contrasts = [_contrast(image, _ground(image, step), ink) for step in steps]
+    likeness = -(image - ink[:, None, None]).norm(dim=1, keepdim=True)
+
+    def standing_out(measure: Tensor) -> Tensor:
+        return mask & (measure > measure[away].quantile(_ALL_BUT_A_THOUSANDTH).clamp(max=_PLAINLY_INK))
+
+    core, *coarser = map(standing_out, [*contrasts, likeness])
+    for wider in coarser:
+        if wider.sum() > 2 * core.sum() + _WIDE_STROKE:
+            core = wider
+    return mask & _widened(core, widening)
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #e383cde8
 def fitted_to(masks: Tensor, pixels: Tensor) -> Tensor:
