@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ from torch import nn
 
 import shortcutloc as sl
 from shortcutloc.common.extras import Unavailable
+from shortcutloc.cues.cue import together
 from shortcutloc.cues.kinds import mark as mark_kind
 from shortcutloc.cues.marks import patches, scribbles
+from shortcutloc.cues.swapping import swapped
 
 pytestmark = pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
 GIVEN = {"data": "scans.csv", "normalize": "none", "size": 64, "track": False, "encoder": "none"}
@@ -133,6 +136,16 @@ def test_a_saved_mark_works_in_the_other_commands(stand_in, store):
     repaired = sl.repair(model=reader(20), store=store, lr=0.1, epochs=10, **GIVEN)
     assert repaired.cuts["remedy"].unique().tolist() == ["swaps"]
     assert sl.evaluate(model=repaired.model, max_reliance=15, **given).passed
+
+
+def test_two_marks_that_overlap_are_put_on_whole(stand_in):
+    truth = scans(count=120)
+    mark = sl.audit(model=reader(0), **GIVEN).cues["mark-1"]
+    images = sl.load_data("scans.csv", size=64).train.clean
+    marked = truth["marked"].to_numpy()[images.rows]
+    targets, sources = images[~marked][:8], images[marked][:8]
+    alone, both = (swapped(targets, cue, sources).pixels() for cue in (mark, together([mark, replace(mark, number=2)])))
+    assert torch.equal(alone, both) and ((alone[:, 0] - alone[:, 2]).amax((1, 2)) > 0.25).all()
 
 
 def test_clean_lifts_a_mark_off_every_split_and_leaves_both_classes_the_same_traces(stand_in):

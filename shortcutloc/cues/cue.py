@@ -147,6 +147,13 @@ class SwapCue(Cue):
         "The pixels of `own`, each image with the cue of its source image. Neither batch is changed."
         raise NotImplementedError
 
+    @classmethod
+    def swap_all(cls, cues: Sequence[SwapCue], own: Pictures, source: Pictures) -> Tensor:
+        "The pixels with several cues swapped, of which the first is of this kind. By default one after the other."
+        for cue in cues:
+            own = own._replace(pixels=cue.swap(own, source))
+        return own.pixels
+
     def check(self, source: Source) -> None:
         "Raise `InputError` if it cannot be swapped in these images."
 
@@ -230,9 +237,7 @@ class Together(SwapCue):
         return digest([cue.identity(source) for cue in self.cues])
 
     def swap(self, own: Pictures, source: Pictures) -> Tensor:
-        for cue in self.cues:
-            own = own._replace(pixels=cue.swap(own, source))
-        return own.pixels
+        return self.cues[0].swap_all(self.cues, own, source)
 
     @property
     def file_name(self) -> str:

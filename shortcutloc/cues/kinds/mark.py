@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -140,8 +141,17 @@ class Mark(SwapCue):
         return self.traces(source, rows)[:, :1]
 
     def swap(self, own: Pictures, source: Pictures) -> Tensor:
-        ours = self.masks(own.source, own.rows)
-        theirs, cores = self.traces(source.source, source.rows).split(1, 1)
+        return self.swap_all([self], own, source)
+
+    @classmethod
+    def swap_all(cls, cues: Sequence[SwapCue], own: Pictures, source: Pictures) -> Tensor:
+        "Marks of one sort move as one, since the filling for a second could erase some of the first."
+        marks = [cue for cue in cues if isinstance(cue, Mark)]
+        are_strokes = {mark.style in STROKE_STEPS for mark in marks}
+        if len(marks) < len(cues) or len(are_strokes) > 1:
+            return super().swap_all(cues, own, source)
+        ours = torch.stack([mark.masks(own.source, own.rows) for mark in marks]).any(0)
+        theirs, cores = torch.stack([mark.traces(source.source, source.rows) for mark in marks]).any(0).split(1, 1)
         unmarked = lifted(source.pixels, theirs)
         marked = unmarked.lerp(source.pixels, fitted_to(cores, unmarked))
         theirs = fitted_to(theirs, own.pixels)
@@ -150,7 +160,7 @@ class Mark(SwapCue):
         has_none = ~ours.flatten(1).any(1).view(-1, 1, 1, 1).to(theirs.device)
         filled = torch.where(has_none, theirs.flip(3), fitted_to(ours, own.pixels)).maximum(theirs)
         without = filled_in(own.pixels, 1 - filled)
-        given = inked(without, marked, unmarked) if self.style in STROKE_STEPS else without.lerp(marked, theirs)
+        given = inked(without, marked, unmarked) if all(are_strokes) else without.lerp(marked, theirs)
         if source.gives is None:
             return given
         return torch.where(to_device(source.gives, given.device).view(-1, 1, 1, 1), given, without)
