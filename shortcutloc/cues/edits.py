@@ -71,6 +71,16 @@ class Edits:
         whole = pair_reliance(self.design, np.hstack([answers, rest.answers(network)]))
         return whole and replace(whole, estimate=at_last_look(whole.estimate))
 
+# %% ../../nbs/api/cues/edits.ipynb #905c540a
+_LEAST_LENDERS = 12  # with fewer, the effect would be that of a few odd images
+
+
+def _lending(cue: SwapCue, lenders: Images) -> np.ndarray:
+    "The positions of the `lenders` that have the most parts of such a cue."
+    found = [part.carriers(lenders.source, lenders.rows) for part in cue.parts if isinstance(part, SwapCue)]
+    counts = np.sum([has for has in found if has is not None], 0)
+    return np.flatnonzero(counts >= max(1, np.sort(counts)[-_LEAST_LENDERS:][0]))
+
 # %% ../../nbs/api/cues/edits.ipynb #83bcfe68
 @dataclass(frozen=True, eq=False)
 class Experiment:
@@ -93,7 +103,7 @@ class Experiment:
             gives: list[Any] = [None, None]
             clusters = [self.clusters[self.same], self.clusters[self.other]]
         else:
-            picks = np.resize(np.flatnonzero(has), len(self.images))
+            picks = np.resize(_lending(cue, self.lenders), len(self.images))
             own_class = self.images.labels == favoured_class(cue, has, self.lenders.labels, self.classes)
             sources, gives, clusters = [self.lenders[picks]] * 2, [own_class, ~own_class], [picks]
 

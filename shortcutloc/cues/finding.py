@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .cue import Cue, SwapCue
-from ..stats.estimates import Estimate, Outcome
+from ..stats.estimates import Estimate
 from ..stats.reliance import Reliance
 
 # %% auto #0
@@ -24,7 +24,7 @@ class Priority(NamedTuple):
 
     copies: bool = False  # they spoil every other figure
     flip_rate: float = 0  # of a cue that decides the answers
-    put_on: bool = False  # a cue that the model relies on, and that can be no real feature
+    put_on: int = 0  # how many marks a cue holds that the model relies on: they can be no real feature
     effect: float = 0  # of any other that it relies on
     excess: float = 0  # by which one class has a mark more often than the others
 
@@ -75,11 +75,6 @@ class SwapFinding(Finding):
         return self.on_object and self.cue.extent == 1
 
     @property
-    def may_be_relied_on(self) -> bool:
-        "Whether its effect was measured, and is not shown to be small."
-        return self.reliance is not None and self.reliance.outcome is not Outcome.SMALL
-
-    @property
     def place(self) -> str:
         "Where its effect lies, in words. Empty if that is not known."
         if self.off_object is None:
@@ -93,7 +88,9 @@ class SwapFinding(Finding):
         if not self.relied:
             return Priority()
         flip_rate = self.flip_rate.mean if self.decides else 0
-        return Priority(False, flip_rate, self.cue.put_on, float(np.nan_to_num(self.effect.mean)))
+        return Priority(
+            False, flip_rate, len(self.cue.parts) if self.cue.put_on else 0, float(np.nan_to_num(self.effect.mean))
+        )
 
     @property
     def figures(self) -> dict[str, Any]:

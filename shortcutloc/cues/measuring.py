@@ -155,10 +155,10 @@ def _by_cause(findings: Sequence[SwapFinding], tracer: _Tracer | None) -> list[S
             causes.append(replace(finding, flagged=True, relied=True))
 
     def adds_nothing(finding: SwapFinding) -> bool:
-        "Several marks as one cue are kept only for a repair that may be needed, and that no cause covers."
+        "Several marks as one cue do not stand above one of them that is a cause."
         if not finding.cue.put_on or len(finding.cue.parts) == 1:
             return False
-        return not finding.may_be_relied_on or any(cause.cue in finding.cue.parts for cause in causes)
+        return any(cause.cue in finding.cue.parts for cause in causes)
 
     return causes + [each for each in others if not adds_nothing(each)]
 

@@ -29,7 +29,7 @@ from ...cues.search import Search
 from ...data.pairs import Data
 from ...pages.result import Section
 from ...pages.strips import Strip, outlined, plot_strips
-from ...stats.estimates import SMALL_RELIANCE, points, span
+from ...stats.estimates import SMALL_RELIANCE, Outcome, points, span
 from ...stats.reliance import about_turned
 from ...stats.scores import written
 
@@ -70,8 +70,8 @@ def _about_effect(finding: MarkFinding, classes: Sequence[str]) -> str:
     bar = f"{100 * SMALL_RELIANCE:.0f} points"
     if finding.comes_with or finding.relied:
         reading = ""
-    elif not finding.may_be_relied_on:
-        reading = f"So any reliance on it is under {bar}."
+    elif finding.reliance.outcome is Outcome.SMALL:
+        reading = f"So on these training images any reliance on it is under {bar}. On new ones it may be larger."
     else:
         reading = f"That neither shows nor rules out a reliance of over {bar}."
     return " ".join(filter(None, [cost, about_turned(finding.reliance, classes), reading]))

@@ -102,8 +102,7 @@ def _for_a_swap(finding: SwapFinding, given: dict[str, Any], own: bool, rare: bo
         yield _step(
             f"Measure the effect of {finding.cue.name} on your model's answers for the test images", "evaluate", given
         )
-        if finding.may_be_relied_on:
-            yield _step("Unless that is shown to be small, retrain your model to ignore it", "repair", given)
+        yield _step("Unless that is shown to be small, retrain your model to ignore it", "repair", given)
     else:
         if not finding.is_own_look:
             skew = {"skew": None} if rare else {}
