@@ -32,7 +32,7 @@ def _draw_by_block(axis: Axes, cuts: pd.DataFrame, column: str, before: float) -
     if len(kept):
         ring: dict[str, Any] = {"markersize": 14, "markerfacecolor": "none", "color": "black", "clip_on": False}
         axis.plot(kept["block"], 100 * kept[column], "o", label="kept", **ring)
-        axis.legend(frameon=False, fontsize=9, loc="center left")
+        axis.legend(fontsize=9, loc="center right", borderpad=0.8)
     axis.axhline(0, color="#999999", linewidth=0.5)
     axis.margins(x=0.1, y=0.12)
     axis.set(xticks=cuts["block"].unique().tolist(), xlabel="Retrained from block")
