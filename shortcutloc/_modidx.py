@@ -2401,6 +2401,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'shortcutloc/data/copies.py'),
                                          'shortcutloc.data.copies._outlines': ( 'api/data/copies.html#_outlines',
                                                                                 'shortcutloc/data/copies.py'),
+                                         'shortcutloc.data.copies._shading': ( 'api/data/copies.html#_shading',
+                                                                               'shortcutloc/data/copies.py'),
                                          'shortcutloc.data.copies._turns': ('api/data/copies.html#_turns', 'shortcutloc/data/copies.py'),
                                          'shortcutloc.data.copies.find_copies': ( 'api/data/copies.html#find_copies',
                                                                                   'shortcutloc/data/copies.py'),

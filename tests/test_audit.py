@@ -16,9 +16,11 @@ from torch import nn
 
 import shortcutloc as sl
 from shortcutloc.cues.finding import Finding
+from shortcutloc.cues.first_finding import first_finding
 from shortcutloc.cues.kinds.border import Border
 from shortcutloc.cues.probes import with_auc
 from shortcutloc.cues.sample import training_sample
+from shortcutloc.cues.search import Asked
 from shortcutloc.cues.swapping import fresh_pairs
 from shortcutloc.methods import swapping
 from shortcutloc.pairs.choices import parse_skews
@@ -138,7 +140,7 @@ def test_from_a_folder_to_blocks_by_the_printed_command(cli, tmp_path):
     assert status == 0 and findings.columns[:6].tolist() == ["kind", "cue", "auc", "follow", "flagged", "skew"]
     assert sorted(findings["cue"][0].split(" and ")) == ["bottom right", "top left"]
     assert Path("results/audit/report.html").read_text("utf-8").count("<img") >= 2
-    assert pasted(output) == ["localize", "my scans", "--skew", "found"]
+    assert pasted(output) == ["localize", "my scans", "--skew", findings["skew"][0]]
     assert cli(*pasted(output), "--seeds", "1", "--epochs", "1", "--no-track")[0] == 0
     Path("study.toml").write_text('seeds = 1\n[settings]\ndata = "my scans"\nskew = "found"')
     assert cli("study", "study.toml", "--dry-run")[0] == 0
@@ -320,5 +322,5 @@ def test_audit_and_evaluate_give_the_same_scores_the_same_interval(size):
 
 @pytest.mark.thorough
 def test_no_part_of_plain_xrays_decides_the_predictions(samples):
-    with pytest.raises(sl.InputError, match="no swap flips enough of its predictions"):
-        sl.load_data(samples / "pneumoniamnist-subset.npz", skew="found")
+    data = sl.load_data(samples / "pneumoniamnist-subset.npz")
+    assert not first_finding(data, Asked()).decides

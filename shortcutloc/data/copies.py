@@ -98,15 +98,28 @@ def _aligned(held: Tensor, known: Tensor, scale: Tensor) -> Tensor:
 
 # %% ../../nbs/api/data/copies.ipynb #742f6680
 _LEAST_OVERLAP = 0.45  # of the held-out image, with the rim of the known one left out
+_EXTREME = 0.05  # of the pixels at each end: about what a marker covers
+
+
+def _shading(images: Tensor, overlap: Tensor) -> Tensor:
+    "A vector of length 1 for each image: its values within the `overlap`, with the extreme ones cut off."
+    values = blur(images).where(overlap > 0, torch.nan).flatten(1)
+    low, high = values.nanquantile(torch.tensor([_EXTREME, 1 - _EXTREME]), 1, keepdim=True)
+    values = values.clamp(low, high)
+    return F.normalize((values - values.nanmean(1, keepdim=True)).nan_to_num(), eps=1e-3)
 
 
 def _distances(held: Tensor, known: Tensor, scale: Tensor) -> Tensor:
-    "For each pair, one less the correlation of their detail where they overlap. It is 1 if they hardly overlap."
+    """For each pair (2, pair), one less the correlation where they overlap: of their detail, and of their shading.
+
+    Both are 1 if they hardly overlap. A marker that two plain images share can make nearly all of their detail."""
     grid = F.affine_grid(_aligned(held, known, scale), list(held.shape), align_corners=False)
     moved = F.grid_sample(known, grid, mode="bicubic", padding_mode="border", align_corners=False)
     overlap = (grid.abs().amax(3) < 1 - 2 / _SIDE)[:, None].float()
     first, second = (F.normalize(((blur(x) - blur(x, 3)) * overlap).flatten(1), eps=1e-3) for x in (held, moved))
-    return torch.where(overlap.mean((1, 2, 3)) > _LEAST_OVERLAP, 1 - (first * second).sum(1), 1)
+    detail = 1 - (first * second).sum(1)
+    shading = (_shading(held, overlap) - _shading(moved, overlap)).square().sum(1) / 2
+    return torch.where(overlap.mean((1, 2, 3)) > _LEAST_OVERLAP, torch.stack([detail, shading]), 1)
 
 # %% ../../nbs/api/data/copies.ipynb #74c2f8b4
 _EQUAL = 1e-5
@@ -124,17 +137,17 @@ def _matches(held: Tensor, known: Tensor, outlines: Mapping[float, Tensor]) -> n
 
     def distances(rows: Tensor, ranks: Tensor) -> Tensor:
         if not len(rows):
-            return torch.empty(0)
+            return torch.empty(2, 0)
         images = turned[found.turn[rows, ranks], rows]
         return _distances(images, known[found.known[rows, ranks]], found.scale[rows, ranks])
 
     rows, ranks = (found.correlation[:, :_TRIED] > _LEAST_CORRELATION).nonzero().T
-    own = distances(rows, ranks)
-    near = own < _NEAR
+    own, shading = distances(rows, ranks)
+    near = (own < _NEAR) & (shading < _NEAR)
     rows, ranks, own = rows[near], ranks[near], own[near]
     last = found.known.shape[1] - 1
     others = [torch.full_like(rows, min(rank, last)) for rank in range(_OF_ITS_KIND.start, _OF_ITS_KIND.stop)]
-    usual = torch.stack([distances(rows, rank) for rank in others]).amin(0)
+    usual = torch.stack([distances(rows, rank)[0] for rank in others]).amin(0)
     copied = (own < _EQUAL) | (own < usual / _APART)
     return torch.stack([rows, found.known[rows, ranks], found.turn[rows, ranks] > 0], 1)[copied].numpy()
 
