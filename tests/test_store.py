@@ -136,7 +136,8 @@ def test_a_server_that_was_down_gets_the_result_later(store, tmp_path, monkeypat
         with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI="sqlite:///another.db"):
             model = loaded_by_its_page(client.get_logged_model(output.model_id))
         assert serves_as_logged(model, result, row, sl.load_data(limit=96, test_limit=40))
-        scored = sl.evaluate("colored-mnist", sl.load_network(row["run_id"]), test_limit=40, experiment="remote")
+        network = sl.load_network(row["run_id"])
+        scored = sl.evaluate("colored-mnist", network, test_limit=40, experiment="remote", upload_images=True)
         shutil.rmtree("mlruns/runs")
         (logged,) = [run for run in mlflow_runs(None, "remote")[1] if "worst_group_accuracy" in run.data.metrics]
         again = sl.load_result(logged.info.run_id)

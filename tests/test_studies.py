@@ -80,7 +80,7 @@ def test_mistakes_in_a_study_file(text, message):
 def test_two_workers_share_a_study_and_a_failure_stops_nothing(store):
     file = study_file(SMALL + "sets = [[0]]\n[grid]\nmodel = ['vgg11', 'small-cnn']\nlr = [0.01, 0.02]")
     result = sl.study(file, store=store, workers=2)
-    assert result.jobs["status"].tolist() == ["failed"] * 2 + ["finished"] * 2 and "cannot take images" in repr(result)
+    assert result.jobs["status"].tolist() == ["failed"] * 2 + ["finished"] * 2 and "fails on images of" in repr(result)
     assert [run.info.status for run in mlflow_runs(store)[1]] == ["FINISHED"] * 10
     sl.localize(store=store, track=False, **TINY)
     built = sl.report(file, store=store)
