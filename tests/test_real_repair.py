@@ -55,6 +55,5 @@ def test_a_real_background_is_found_and_repaired(samples, monkeypatch):
     test = rows.query("split == 'test'")
     before = group_accuracies(torch.load("birds.pth"), test)
     after = group_accuracies(load_file("out/model/model.safetensors"), test)
-    print(result, before, after)
     assert result.settings["skew"] == "background"
     assert after.min() > before.min() + 0.2 and after.mean() > before.mean() + 0.03
