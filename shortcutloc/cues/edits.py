@@ -31,7 +31,19 @@ from ..training.evaluation import predict
 __all__ = ['Edits', 'Experiment', 'experiment_for']
 
 # %% ../../nbs/api/cues/edits.ipynb #b7e5bc52
+def _painted_once(images: Images, device: torch.device) -> Images:
+    "The same images, which keep their edit in memory."
+    pixels = images.pixels(device)
+    return replace(images, attributes=np.arange(len(images)), paint=lambda _, positions, rows: pixels[positions])
+
+# %% ../../nbs/api/cues/edits.ipynb #a1271fa8
 _SAME = 2 / 255  # a change of two grey levels is rounding
+_HELD = 50  # pairs that are in memory at once
+
+
+def _differ(first: Images, second: Images, device: torch.device | str = "cpu") -> np.ndarray:
+    "For each position, whether the two images there differ."
+    return ((first.pixels(device) - second.pixels(device)).abs().amax((1, 2, 3)) > _SAME).cpu().numpy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,16 +55,24 @@ class Edits:
     clusters: np.ndarray
     sources: Sequence[np.ndarray] = ()  # the clusters of the source images, on each side that has any
 
+    def _design(self, changed: np.ndarray) -> PairDesign:
+        return PairDesign(self.control.labels, changed, self.clusters, self.sources)
+
     @cached_property
     def design(self) -> PairDesign:
         "What the statistics need of them."
-        both = zip(self.control.chunks(), self.other.chunks())
-        changed = [(first.pixels() - second.pixels()).abs().amax((1, 2, 3)) > _SAME for first, second in both]
-        return PairDesign(self.control.labels, torch.cat(changed).numpy(), self.clusters, self.sources)
+        return self._design(np.concatenate(list(map(_differ, self.control.chunks(), self.other.chunks()))))
 
-    def answers(self, network: nn.Module, precision: str = "float32") -> np.ndarray:
-        "The network's classes (2, image) for the control images and for the others."
-        return np.stack([predict(network, images, precision).argmax(1) for images in (self.control, self.other)])
+    def answers(self, network: nn.Module) -> tuple[np.ndarray, np.ndarray]:
+        "The network's classes (2, pair) for the control images and for the others, and which pairs differ."
+        device = next(network.parameters(), torch.empty(0)).device
+        answers = []
+        changed = []
+        for pair in zip(self.control.chunks(_HELD), self.other.chunks(_HELD)):
+            control, other = (_painted_once(side, device) for side in pair)
+            changed.append(_differ(control, other, device))
+            answers.append([predict(network, side).argmax(1) for side in (control, other)])
+        return np.hstack(answers), np.concatenate(changed)
 
     def __getitem__(self, part: slice) -> Edits:
         return Edits(self.control[part], self.other[part], self.clusters[part], [each[part] for each in self.sources])
@@ -62,13 +82,15 @@ class Edits:
 
         It stops after the first images if their estimate `is_clear`."""
         if is_clear is None or len(self.control) <= FIRST_LOOK:
-            return pair_reliance(self.design, self.answers(network))
-        first, rest = self[:FIRST_LOOK], self[FIRST_LOOK:]
-        answers = first.answers(network)
-        early = pair_reliance(first.design, answers)
+            answers, changed = self.answers(network)
+            return pair_reliance(self._design(changed), answers)
+        first = self[:FIRST_LOOK]
+        answers, changed = first.answers(network)
+        early = pair_reliance(first._design(changed), answers)
         if early and is_clear(at_first_look(early.estimate)):
             return replace(early, estimate=at_first_look(early.estimate))
-        whole = pair_reliance(self.design, np.hstack([answers, rest.answers(network)]))
+        later_answers, later_changed = self[FIRST_LOOK:].answers(network)
+        whole = pair_reliance(self._design(np.r_[changed, later_changed]), np.hstack([answers, later_answers]))
         return whole and replace(whole, estimate=at_last_look(whole.estimate))
 
 # %% ../../nbs/api/cues/edits.ipynb #905c540a

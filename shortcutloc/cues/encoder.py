@@ -29,11 +29,11 @@ from ..data.images import opened_rgb
 from ..data.kept import PerImage, cache_folder
 from ..data.pairs import Images
 from ..options.data import ENCODER
-from ..training.hardware import pick_device
+from ..training.hardware import cpu_has_bf16, pick_device
 
 # %% auto #0
 __all__ = ['REVISIONS', 'GRID', 'ENCODER_FORMAT', 'from_hub', 'load_encoder', 'why_no_encoder', 'has_objects', 'objectness',
-           'object_masks', 'originals', 'batch_size', 'embeddings_of', 'Encoded']
+           'object_masks', 'lower_precision', 'originals', 'batch_size', 'embeddings_of', 'Encoded']
 
 # %% ../../nbs/api/cues/encoder.ipynb #3c294155
 REVISIONS = {  # so that a change upstream changes no finding
@@ -154,6 +154,11 @@ def object_masks(scores: Tensor) -> Tensor:
     distinct = (held > _MUCH) & (central > held / 4)
     return torch.where(distinct, fine > _STANDS_OUT, (fine > 1) | middle).float()
 
+# %% ../../nbs/api/cues/encoder.ipynb #ad0fb79e
+def lower_precision(device: torch.device) -> contextlib.AbstractContextManager:
+    "The context in which an encoder runs on this device."
+    return torch.autocast("cpu", torch.bfloat16, device.type == "cpu" and cpu_has_bf16())
+
 # %% ../../nbs/api/cues/encoder.ipynb #bcd633eb
 def _encode(encoder: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
     "The tokens (N, patch, width) and the summaries (N, width + patch) of a batch, on the encoder's device."
@@ -162,8 +167,7 @@ def _encode(encoder: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
     patches = slice(-(GRID**2), None)
     seen: list[Tensor] = []
     hook = last.qkv.register_forward_hook(lambda layer, inputs, output: seen.append(output))
-    bf16 = pixels.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    with hook, torch.no_grad(), torch.autocast("cpu", torch.bfloat16, bf16):
+    with hook, torch.no_grad(), lower_precision(pixels.device):
         tokens = encoder.forward_features((pixels - mean) / sd)[:, patches].float()
     with torch.autocast("cpu", enabled=False):
         queries, keys, _ = seen[0].float().unflatten(2, (3, last.num_heads, -1)).permute(2, 0, 3, 1, 4)

@@ -34,9 +34,11 @@ def _measured(cue: SwapCue, search: Search, experiment: Experiment | None) -> Sw
     )
 
     def is_clear(effect: Estimate) -> bool:
+        if cue.put_on:  # a small effect of a mark matters too
+            return bool(effect.high < SMALL_RELIANCE)
         return bool(effect.high < _NEEDED or (finding.on_object and not finding.decides))
 
-    reliance = experiment and experiment.edits(cue).reliance(search.trials.network, None if cue.put_on else is_clear)
+    reliance = experiment and experiment.edits(cue).reliance(search.trials.network, is_clear)
     return replace(finding, reliance=reliance, effect=reliance.estimate) if reliance else finding
 
 # %% ../../nbs/api/cues/measuring.ipynb #839fcc57

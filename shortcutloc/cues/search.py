@@ -22,12 +22,14 @@ from .marks.pointing import Examples
 from .sample import SIDE, Sample
 from .swapping import swapped
 from ..data.pairs import Images
+from ..data.splitting import in_turns
 from ..models.architectures import small_cnn
 from ..stats.estimates import FIRST_LOOK, Estimate, at_first_look, at_last_look, proportion
 from ..stats.scores import log_odds
 from ..training.evaluation import finite, predict
 from ..training.hardware import pick_device, seeded
 from ..training.loop import Batches, Learner, fit
+from ..training.quick_answers import quickest
 from ..training.recipes import Recipe
 
 # %% auto #0
@@ -192,6 +194,7 @@ class Search:
         return bool(rate >= cue.least_flips) and _clearly_above(0.5, rate, self.trials.independent)
 
 # %% ../../nbs/api/cues/search.ipynb #33777462
+_COMPARED = 24  # images on which a quicker copy of the network must agree with it
 _MEASURED_TRIALS = 400  # which gives a flip rate to 5 points
 _SEARCHED_TRIALS = 64  # each is run many times. Images that are larger than the small copies get half as many
 
@@ -204,7 +207,10 @@ def start_search(sample: Sample, model: Asked | None = None, examples: Examples 
         too_few = "there are too few images or groups to search on some and measure on others"
         return Search(sample, model, too_few, examples=examples)
     images = sample.small if model.network is None else sample.images
-    network = _small_network(sample) if model.network is None else model.network
+    if model.network is None:
+        network: nn.Module = _small_network(sample)
+    else:
+        network = quickest(model.network, images[in_turns(labels, _COMPARED)])
     large = images.view.size > SIDE
     asked = sample.encoded if large else np.ones(len(images), bool)  # a large image is slow to answer
     answered = finite(predict(network, images[asked]))

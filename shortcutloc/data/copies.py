@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +21,13 @@ from ..common.files import atomic
 from ..common.hashing import digest
 from ..common.messages import InputError, flag, progress, some
 from .cache import decode
-from .geometry import blur, centre_boxes, cut
+from .geometry import blur, centre_boxes, cut, resize
 from .kept import PerImage, cache_folder
 from .readers import Listing
 from ..options.data import DataOptions
 
 # %% auto #0
-__all__ = ['LOOKED_FOR', 'find_copies', 'without_copies']
+__all__ = ['LOOKED_FOR', 'find_copies', 'without_copies', 'without_near_copies']
 
 # %% ../../nbs/api/data/copies.ipynb #9947e8a5
 _SIDE = 32  # enough to tell two chest X-rays apart, and 3 kB in the cache
@@ -37,6 +37,20 @@ LOOKED_FOR = "resized, compressed, brightened, flipped, turned by right angles o
 def _grey(pixels: np.ndarray) -> Tensor:
     "Thumbnails (N, side, side, 3) as a grey batch (N, 1, side, side) from 0 to 1."
     return torch.from_numpy(pixels.mean(3, dtype=np.float32) / 255)[:, None]
+
+# %% ../../nbs/api/data/copies.ipynb #691b36cb
+@dataclass(frozen=True)
+class _Thumbnails:
+    "Some of the images, by their positions among `rows`."
+
+    pixels: np.ndarray | PerImage
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, positions: Tensor | np.ndarray) -> Tensor:
+        return _grey(self.pixels[self.rows[np.asarray(positions)]])
 
 # %% ../../nbs/api/data/copies.ipynb #4510f08c
 def _turns(images: Tensor) -> Tensor:
@@ -67,7 +81,8 @@ class _Candidates(NamedTuple):
 def _candidates(turned: Tensor, outlines: Mapping[float, Tensor], count: int) -> _Candidates:
     "From the `_turns` of some held-out images, and the `outlines` of the known ones at each zoom."
     own = {zoom: _outlines(turned.flatten(0, 1), zoom).unflatten(0, (8, -1)) for zoom in outlines}
-    alike = functools.reduce(torch.maximum, ((own[first] @ outlines[second].T).amax(0) for first, second in _ZOOMS))
+    each_way = (turn @ outlines[second].T for first, second in _ZOOMS for turn in own[first])
+    alike = functools.reduce(torch.maximum, each_way)
     correlation, known = alike.topk(min(count, alike.shape[1]))
     ways = torch.cat([torch.einsum("tnd,nkd->tnk", own[first], outlines[second][known]) for first, second in _ZOOMS])
     best = ways.argmax(0)
@@ -130,7 +145,7 @@ _OF_ITS_KIND = slice(20, 23)  # past the copies that an augmentation makes of on
 _LEAST_CORRELATION = 0.8  # of the outlines: below it, no copy is found
 
 
-def _matches(held: Tensor, known: Tensor, outlines: Mapping[float, Tensor]) -> np.ndarray:
+def _matches(held: Tensor, known: _Thumbnails, outlines: Mapping[float, Tensor]) -> np.ndarray:
     "A row for each held-out image and a copy of it: their positions, and whether the copy is flipped or turned."
     turned = _turns(held)
     found = _candidates(turned, outlines, _OF_ITS_KIND.stop)
@@ -155,12 +170,13 @@ def _matches(held: Tensor, known: Tensor, outlines: Mapping[float, Tensor]) -> n
 _CHUNK = 128  # held-out images at a time, which bounds the memory
 
 
-def _all_matches(held: Tensor, known: Tensor) -> np.ndarray:
+def _all_matches(held: _Thumbnails, known: _Thumbnails) -> np.ndarray:
     "The rows of `_matches` for all the images."
     pairs = [np.empty((0, 3), int)]
     if not len(known):
         return pairs[0]
-    outlines = {zoom: torch.cat([_outlines(part, zoom) for part in known.split(4096)]) for zoom in (1.0, _MIDDLE)}
+    parts = torch.arange(len(known)).split(8 * _CHUNK)
+    outlines = {zoom: torch.cat([_outlines(known[part], zoom) for part in parts]) for zoom in (1.0, _MIDDLE)}
     with progress(len(held), "Looking for copies") as bar:
         for start in range(0, len(held), _CHUNK):
             rows = np.arange(start, min(start + _CHUNK, len(held)))
@@ -183,7 +199,7 @@ def _across_splits(splits: pd.Series, pixels: np.ndarray | PerImage) -> np.ndarr
         left = splits.drop(np.concatenate(pairs)[:, 1])  # a validation image may itself be a test image's copy
         held, known = (left.index[left.isin(each)].to_numpy() for each in ([split], earlier))
         if len(held):
-            found = _all_matches(_grey(pixels[held]), _grey(pixels[known]))
+            found = _all_matches(_Thumbnails(pixels, held), _Thumbnails(pixels, known))
             pairs.append(np.column_stack([held[found[:, 0]], known[found[:, 1]], found[:, 2]]))
     return np.unique(np.concatenate(pairs), axis=0)
 
@@ -232,3 +248,21 @@ def without_copies(listing: Listing, copies: pd.DataFrame, notes: list[str]) -> 
         )
     notes.append(f"Left out {copies['training'].nunique():,} training images that are copies of held-out images.")
     return replace(listing, table=table)
+
+# %% ../../nbs/api/data/copies.ipynb #b9c5e17f
+_NEAR_ENOUGH = 0.15  # a scan that was saved again with other marks lies below it
+
+
+def without_near_copies(pixels: Tensor, count: int) -> np.ndarray:
+    "The positions of the first `count` images of a batch that are no near copy of an earlier one."
+    images = resize(pixels, _SIDE).mean(1, keepdim=True)
+    kept = list(range(min(1, len(images))))
+    for position in range(1, len(images)):
+        if len(kept) == count:
+            break
+        turned = _turns(images[[position]])
+        found = _candidates(turned, {zoom: _outlines(images[kept], zoom) for zoom in (1.0, _MIDDLE)}, count)
+        distances = _distances(turned[found.turn[0], 0], images[kept][found.known[0]], found.scale[0])
+        if not (distances < _NEAR_ENOUGH).all(0).any():
+            kept.append(position)
+    return np.array(kept, int)

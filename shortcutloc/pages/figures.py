@@ -37,6 +37,8 @@ _DPI = 130
 
 def png(figure: Figure, dpi: int = _DPI) -> bytes:
     "The figure as an image."
+    if dpi == _DPI and isinstance(figure, _Plot) and figure.stored:
+        return figure.stored
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
     return buffer.getvalue()
@@ -46,6 +48,7 @@ class _Plot(Figure):
     "A figure that a notebook shows without pyplot."
 
     shows_images = False  # whether it has any of the user's images in it
+    stored = b""  # its PNG file, once it is in a store
 
     def _repr_png_(self) -> bytes:
         return png(self, dpi=80)
@@ -98,6 +101,7 @@ def from_png(content: bytes, description: str = "") -> Figure:
     "The inverse of `png`."
     pixels = np.asarray(Image.open(io.BytesIO(content)))
     figure = _Plot(figsize=(pixels.shape[1] / _DPI, pixels.shape[0] / _DPI), label=description)
+    figure.stored = content
     figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[]).imshow(pixels, aspect="auto")
     return figure
 

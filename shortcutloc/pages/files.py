@@ -16,6 +16,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..common.files import FORMULA_START, atomic
+from .figures import png
 from .tables import latex, readable
 
 # %% auto #0
@@ -41,10 +42,11 @@ Content: TypeAlias = pd.DataFrame | Figure | str | bytes
 def file_bytes(name: str, content: Content) -> bytes:
     "A table, a figure or a text as the file `name`."
     kind = Path(name).suffix[1:]
+    if isinstance(content, Figure) and kind == "png":
+        return png(content)
     if isinstance(content, Figure):
-        undated = {"CreationDate": None} if kind == "pdf" else None
         with matplotlib.rc_context({"pdf.fonttype": 42}):
-            content.savefig(buffer := io.BytesIO(), format=kind, dpi=130, metadata=undated)
+            content.savefig(buffer := io.BytesIO(), format=kind, dpi=130, metadata={"CreationDate": None})
         return buffer.getvalue()
     if isinstance(content, pd.DataFrame):
         content = latex(content) if kind == "tex" else csv_text(content)

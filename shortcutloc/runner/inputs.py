@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from ..common.cards import Card, geometry_in_words
+from ..common.hashing import rng_for
 from ..common.messages import InputError, flag, some
 from ..common.settings import Settings
 from ..cues.search import Asked
@@ -164,7 +165,9 @@ def network_for(data: Data, model: Any, pretrained: bool = False, cuts: Any = No
     return with_finding(blocks, outputs.index(str(data.stated.finding))) if outputs else blocks
 
 # %% ../../nbs/api/runner/inputs.ipynb #eb1f4d1e
-_TRIED, _FAR_BETTER = 256, 0.25
+_TRIED = 256  # images, which give an accuracy to about 6 points
+_TRIED_FIRST = 48  # of those, which show that a good model leaves no room for a far better order
+_FAR_BETTER = 0.25  # of the accuracy: more than two classes that look alike can explain
 
 
 def _familiar(data: Data) -> Images:
@@ -190,6 +193,10 @@ def check_class_order(data: Data, network: nn.Module) -> None:
     if numbered or data.options.classes is not None or data.stated.outputs:
         return
     images, count = _familiar(data), len(data.classes)
+    first = images[rng_for("class order").permutation(len(images))[:_TRIED_FIRST]]
+    accuracy = (finite(predict(network, first)).argmax(1) == first.labels).mean()
+    if proportion(accuracy, len(first)).low > 1 - _FAR_BETTER:
+        return
     said = finite(predict(network, images)).argmax(1)
     confusion = np.bincount(said * count + images.labels, minlength=count**2).reshape(count, count)
     order = linear_sum_assignment(confusion + np.eye(count) / 2 / count, maximize=True)[1]

@@ -77,6 +77,8 @@ def _contents(page: Page, files: Mapping[str, Any]) -> dict[str, Any]:
     stored |= {"figures": {name: described(each) for each, name in names.items()}}
     stored |= {"tables": {name: _as_json(each) for name, each in shared.items()}}
     contents = {name: png(each) for each, name in names.items()}
+    for figure, name in names.items():
+        vars(figure)["stored"] = contents[name]  # so that saving the result does not draw it again
     cues = {name: each for name, each in files.items() if isinstance(each, bytes)}
     stored["cues"] = list(cues)
     return (

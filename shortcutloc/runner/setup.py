@@ -127,7 +127,7 @@ class Setup:
         blocks = self._initial(0)
         if not any(weight.requires_grad for weight in blocks.parameters()):
             raise InputError("The network has no weights to train.")
-        if self._trained:
+        if self._trained and not lazy:
             check_class_order(self.data, self.blocks(0))
         if self._trained or options.weights:
             self.about = [f"{heading}: {text}" for heading, text in about_inputs(self.data, blocks).items()]

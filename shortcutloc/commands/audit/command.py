@@ -265,7 +265,7 @@ def audit(options: AuditOptions) -> Audit:
     if key and (earlier := stored_audit(key, data, options)):
         return earlier
     search = start_search(training_sample(data), asked, examples)
-    tested = _held_out(data, search, search.trials.network) if search.trials else None
+    tested = _held_out(data, search, search.trials.network if network is None else network) if search.trials else None
     seen = _seen(data, search, tested, phrases, obstacle if tested else "No network was asked.")
     if (number := concept_number(options.examples)) is not None:
         search = replace(search, examples=examples_of_concept(number, seen.findings))

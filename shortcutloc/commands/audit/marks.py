@@ -125,7 +125,7 @@ def plot_flips(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
     experiment = experiment_for(search)
     assert experiment and search.trials
     edits = experiment.edits(cue)[:_LOOKED_AT]
-    answers = edits.answers(search.trials.network)
+    answers, _ = edits.answers(search.trials.network)
     labels = edits.control.labels
     pairs = pd.DataFrame({"steady": answers[0] == answers[1], "label": labels, "cluster": edits.clusters})
     pairs = pairs.sort_values("steady", kind="stable").drop_duplicates("cluster")

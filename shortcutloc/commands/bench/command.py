@@ -20,6 +20,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from .audit import time_audit
 from .options import BenchOptions
 from ..localize.command import localize
 from ..localize.options import LocalizeOptions
@@ -220,6 +221,17 @@ class Benchmark(Result):
         printed = section.table.filter(regex="^(Case|Step|Plain|vs)") if section.table is not None else self.steps
         return {"bench.csv": self.steps, "bench.tex": printed, "bench.png": section.figure}
 
+# %% ../../../nbs/api/commands/bench/command.ipynb #d16710dd
+class _AuditBenchmark(Benchmark):
+    def _page(self) -> Page:
+        ratio = self.steps.set_index("work")["fine_tunings"]["audit"]
+        lead = {"Speed": f"The audit takes {ratio:.2f} times the processor time of a three-epoch fine-tuning."}
+        section = Section("Times", table=self.steps.drop(columns="machine").round(2))
+        return Page("Benchmark", lead | {"Machine": self.machine}, [], [section], manual="speed")
+
+    def _files(self) -> dict[str, Any]:
+        return {"bench.csv": self.steps}
+
 # %% ../../../nbs/api/commands/bench/command.ipynb #71cea875
 def _machine(device: torch.device) -> str:
     if device.type == "cuda":
@@ -235,10 +247,14 @@ def bench(options: BenchOptions) -> Benchmark:
     "Time the paired trainer against the authors' scheme and literal Algorithm 1, in float32 and under autocast."
     target = pick_device(options.device)
     precision = pick_precision(options.precision, target)
+    name = _machine(target)
+    machine = f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {precision}"
+    if options.audit:
+        times = pd.DataFrame(time_audit(options))
+        times["fine_tunings"] = times["cpu_seconds"] / times["cpu_seconds"][0]
+        return _AuditBenchmark(times.assign(machine=name), {}, machine)
     cases = SUITE if options.suite else [Case(options.model, options.size, options.batch_size, str(options.sets))]
     run = _time_run(options) if options.whole_run else {}
     timing = options.rounds, target, precision, options.compile, options.literal
     steps = pd.DataFrame([time_case(case, *timing) for case in cases])
-    name = _machine(target)
-    machine = f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {precision}"
     return Benchmark(steps.assign(machine=name), run, machine)

@@ -30,3 +30,4 @@ class BenchOptions(LocalizeOptions):
     rounds: int = option(5, "How often each scheme is timed.", at_least(1))
     literal: bool = option(True, "Time literal Algorithm 1 too.")
     whole_run: bool = option(True, "Time a whole run too.")
+    audit: bool = option(False, "Time an audit of the data beside a fine-tuning of the model, and nothing else.")

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...common.extras import Unavailable
-from ..encoder import batch_size, embeddings_of, from_hub, originals, why_no_encoder
+from ..encoder import batch_size, embeddings_of, from_hub, lower_precision, originals, why_no_encoder
 from ...data.cache import Source
 from ...data.kept import PerImage, cache_folder
 from ...data.pairs import Images
@@ -69,8 +69,9 @@ def describe_patches(pixels: Tensor, source: Source) -> Tensor:
     mean, sd = torch.tensor(mean_and_sd("imagenet"))[..., None, None]
     described = []
     for batch in pixels.split(batch_size(device)):
-        fine, coarse = network(((batch - mean) / sd).to(device, memory_format=torch.channels_last))
-        described.append(torch.cat([F.max_pool2d(fine, 2), coarse], 1).flatten(2).mT.cpu())
+        with lower_precision(device):
+            fine, coarse = network(((batch - mean) / sd).to(device, memory_format=torch.channels_last))
+        described.append(torch.cat([F.max_pool2d(fine, 2), coarse], 1).flatten(2).mT.float().cpu())
     return torch.cat(described)
 
 

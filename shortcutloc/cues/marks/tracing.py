@@ -17,11 +17,30 @@ from .patches import around, pixels_of
 __all__ = ['STROKE_STEPS', 'STYLES', 'ink_of', 'traced', 'core_of', 'fitted_to', 'lifted', 'inked']
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #d0d31682
+def _medians(levels: np.ndarray) -> np.ndarray:
+    """The median of 5 x 5 pixels around each pixel of a batch of bytes.
+
+    It is found one bit at a time, as the highest value that most of them reach. Sorting takes twenty times as long."""
+    height, width = levels.shape[2:]
+    padded = np.pad(levels, [(0, 0), (0, 0), (2, 2), (2, 2)], mode="reflect")
+    neighbours = [padded[..., y : y + height, x : x + width] for y in range(5) for x in range(5)]
+    medians = np.zeros_like(levels)
+    for bit in range(7, -1, -1):
+        tried = medians | (1 << bit)
+        reaching = sum((each >= tried).view(np.uint8) for each in neighbours)
+        medians |= np.greater(reaching, len(neighbours) // 2).view(np.uint8) << bit
+    return medians
+
+# %% ../../../nbs/api/cues/marks/tracing.ipynb #b4d4407c
 def _ground(pixels: Tensor, step: int) -> Tensor:
     "The median of 5 x 5 pixels that lie `step` apart, around each pixel of a batch."
-    coarse = F.pad(pixels[..., ::step, ::step], [2] * 4, mode="reflect")
-    medians = coarse.unfold(2, 5, 1).unfold(3, 5, 1).flatten(4).median(-1).values
-    return F.interpolate(medians, pixels.shape[2:], mode="bilinear")
+    levels = pixels[..., ::step, ::step].mul(255).round().byte().contiguous().numpy()
+    return F.interpolate(torch.from_numpy(_medians(levels)) / 255, pixels.shape[2:], mode="bilinear")
+
+# %% ../../../nbs/api/cues/marks/tracing.ipynb #a6dd8c38
+def _length(colours: Tensor) -> Tensor:
+    "The length (N, 1, H, W) of each pixel's colour. `norm` is far slower over so short an axis."
+    return colours.square().sum(1, keepdim=True).sqrt()
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #353865c7
 _STRONGEST = 12  # pixels of each image
@@ -29,7 +48,7 @@ _STRONGEST = 12  # pixels of each image
 
 def ink_of(pixels: Tensor, patches: Tensor, step: int) -> Tensor:
     "The colour (3,) of the mark that lies in these `patches` of a batch."
-    contrast = (pixels - _ground(pixels, step)).norm(dim=1, keepdim=True) * pixels_of(patches)
+    contrast = _length(pixels - _ground(pixels, step)) * pixels_of(patches)
     strongest = contrast.flatten(2).topk(_STRONGEST).indices
     return pixels.flatten(2).gather(2, strongest.expand(-1, 3, -1)).mT.flatten(0, 1).median(0).values
 
@@ -37,7 +56,7 @@ def ink_of(pixels: Tensor, patches: Tensor, step: int) -> Tensor:
 def _contrast(pixels: Tensor, ground: Tensor, ink: Tensor) -> Tensor:
     "The contrast (N, 1, H, W) of each pixel of a batch."
     to_ink = ink[:, None, None] - ground
-    return ((pixels - ground) * to_ink).sum(1, keepdim=True) / to_ink.norm(dim=1, keepdim=True).clamp(min=1e-3)
+    return ((pixels - ground) * to_ink).sum(1, keepdim=True) / _length(to_ink).clamp(min=1e-3)
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #775cd620
 _NEARLY_ALL, _LEAST_CONTRAST = 0.95, 0.08  # of the pixels; and of the way from black to white, above JPEG's noise
@@ -51,10 +70,10 @@ def _strokes(pixels: Tensor, patches: Tensor, ink: Tensor, step: int) -> Tensor:
 
     ground = _ground(pixels, step)
     moved = pixels - ground
-    distance = (ink[:, None, None] - ground).norm(dim=1, keepdim=True)
+    distance = _length(ink[:, None, None] - ground)
     contrast = _contrast(pixels, ground, ink)
     usual = contrast.flatten(1)[:, ::7].quantile(_NEARLY_ALL, 1).clamp(min=_LEAST_CONTRAST).view(-1, 1, 1, 1)
-    inked = (contrast > usual) & (contrast > _TOWARDS * moved.norm(dim=1, keepdim=True))
+    inked = (contrast > usual) & (contrast > _TOWARDS * _length(moved))
     faint = inked & (contrast > _FAINT * distance) & pixels_of(around(patches, 2))
     clear = inked & (contrast > _CLEAR * distance) & pixels_of(around(patches))
     sure = clear | (faint & pixels_of(patches))
@@ -88,7 +107,10 @@ STYLES = (*STROKE_STEPS, "solid", "patches")
 
 def _widened(masks: Tensor, pixels: int) -> Tensor:
     "The masks, grown by so many pixels."
-    return F.max_pool2d(masks.float(), 2 * pixels + 1, 1, pixels) > 0
+    from scipy import ndimage
+
+    side = 2 * pixels + 1
+    return torch.from_numpy(ndimage.maximum_filter(masks.bool().numpy(), (1, 1, side, side)))
 
 
 def traced(pixels: Tensor, patches: Tensor, style: str, ink: Tensor, widening: int = 1) -> Tensor:
@@ -114,7 +136,7 @@ def core_of(image: Tensor, mask: Tensor, patches: Tensor, style: str, ink: Tenso
         return mask
     steps = STROKE_STEPS[style] // 2, STROKE_STEPS[style]
     contrasts = [_contrast(image, _ground(image, step), ink) for step in steps]
-    likeness = -(image - ink[:, None, None]).norm(dim=1, keepdim=True)
+    likeness = -_length(image - ink[:, None, None])
 
     def standing_out(measure: Tensor) -> Tensor:
         return mask & (measure > measure[away].quantile(_ALL_BUT_A_THOUSANDTH).clamp(max=_PLAINLY_INK))
@@ -128,7 +150,9 @@ def core_of(image: Tensor, mask: Tensor, patches: Tensor, style: str, ink: Tenso
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #e383cde8
 def fitted_to(masks: Tensor, pixels: Tensor) -> Tensor:
     "The masks as 0 and 1, at the size and on the device of the `pixels`. A pixel that touches a mask is in it."
-    return F.adaptive_max_pool2d(masks.float(), (pixels.shape[2], pixels.shape[3])).to(pixels)
+    as_channels = masks.transpose(0, 1).contiguous(memory_format=torch.channels_last)  # which are pooled side by side
+    pooled = F.adaptive_max_pool2d(as_channels.float(), (pixels.shape[2], pixels.shape[3]))
+    return pooled.transpose(0, 1).contiguous().to(pixels)
 
 
 def lifted(pixels: Tensor, masks: Tensor) -> Tensor:
