@@ -22,8 +22,8 @@ from typing import Any
 from tqdm import tqdm
 
 # %% auto #0
-__all__ = ['InputError', 'NotHere', 'ShortcutWarning', 'warn', 'just_warned', 'say', 'progress', 'some', 'without_password',
-           'without_paths', 'Caller', 'called_from', 'caller', 'shell_words', 'flag']
+__all__ = ['InputError', 'NotHere', 'ShortcutWarning', 'warn', 'just_warned', 'say', 'progress', 'some', 'counted',
+           'without_password', 'without_paths', 'Caller', 'called_from', 'caller', 'shell_words', 'flag']
 
 # %% ../../nbs/api/common/messages.ipynb #b4e61128
 class InputError(ValueError):
@@ -95,6 +95,11 @@ def some(names: Iterable[object], most: int = 8) -> str:
     "The first few names, for a message."
     shown = [str(name) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+
+# %% ../../nbs/api/common/messages.ipynb #aae7d5e8
+def counted(count: int, noun: str) -> str:
+    "Words such as *1 test image* and *2,000 test images*."
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 # %% ../../nbs/api/common/messages.ipynb #ead9ac51
 def without_password(text: str) -> str:

@@ -8,13 +8,14 @@ from __future__ import annotations
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 # %% auto #0
-__all__ = ['Stopped', 'what_is_kept', 'stoppable']
+__all__ = ['Stopped', 'what_is_kept', 'acknowledge', 'stoppable']
 
 # %% ../../nbs/api/common/stopping.ipynb #79d6e5eb
 class Stopped(KeyboardInterrupt):
@@ -38,35 +39,71 @@ def _imports_under_way(frame: FrameType | None) -> int:
     return sum(each.f_code.co_name == "_find_and_load" for each, _ in traceback.walk_stack(frame)) if frame else 0
 
 # %% ../../nbs/api/common/stopping.ipynb #5e0a465e
+def acknowledge(message: str) -> None:
+    "Tell the user, from a signal's handler, that their Stop has arrived."
+    with suppress(RuntimeError):  # the signal came while something else was being written
+        print(message, file=sys.stderr, flush=True)
+
+
+_PATIENCE = 30  # seconds, which is several times what torch and mlflow take to import
+_RETRY = 0.05  # seconds
+
+
 class _AfterImports:
     "A handler of `SIGINT`, in front of the `usual` one."
 
     def __init__(self, usual: Callable) -> None:
-        self.usual, self.outside = usual, _imports_under_way(sys._getframe())
+        self.usual = usual
+        self.outside = _imports_under_way(sys._getframe())
         self.timer: threading.Timer | None = None
+        self.first = 0.0  # when the Stop came that is waiting
         self.resent = False
+        self.broke_import = False
+        self.closed = False
 
     def _resend(self) -> None:
         self.resent = True
         signal.raise_signal(signal.SIGINT)
 
     def __call__(self, code: int, frame: FrameType | None) -> None:
-        may_wait, self.resent = self.resent or self.timer is None, False
-        if may_wait and _imports_under_way(frame) > self.outside:
-            self.timer = threading.Timer(0.05, self._resend)
-            self.timer.start()
-        else:
-            self.cancel()
-            self.usual(code, frame)
+        resent = self.resent
+        self.resent = False
+        if self.closed or (resent and self.timer is None):
+            return
+        if _imports_under_way(frame) > self.outside:
+            if self.timer is None:
+                self.first = time.monotonic()
+                acknowledge("Stopping in a moment, once Python has finished an import.")
+            self.broke_import = not resent and time.monotonic() - self.first > _PATIENCE
+            if not self.broke_import:
+                self.cancel()
+                self.timer = threading.Timer(_RETRY, self._resend)
+                self.timer.start()
+                return
+        self.cancel()
+        self.usual(code, frame)
 
     def cancel(self) -> bool:
         "Returns whether an interruption was waiting."
-        timer, self.timer = self.timer, None
+        timer = self.timer
+        self.timer = None
         if timer:
             timer.cancel()
         return timer is not None
 
+    def close(self) -> bool:
+        "The same, and no signal of its own arrives after this."
+        self.closed = True
+        timer = self.timer
+        waiting = self.cancel()
+        if timer:
+            timer.join()
+        return waiting
+
 # %% ../../nbs/api/common/stopping.ipynb #3aaf6aa0
+_RESTART = "Stopped in the middle of an import. Restart the kernel, or Python, before you run anything again."
+
+
 @contextmanager
 def stoppable(command: str = "") -> Iterator[None]:
     "Within this block, an interruption waits for imports, and ends as `Stopped` with what the `command` keeps."
@@ -75,11 +112,15 @@ def stoppable(command: str = "") -> Iterator[None]:
         signal.signal(signal.SIGINT, handler := _AfterImports(usual))
     try:
         yield
-        if handler and handler.cancel():
+        if handler and handler.close():
             raise KeyboardInterrupt
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
+        if handler:
+            handler.close()
+        if error.args == (_RESTART,) or (handler and handler.broke_import):
+            raise Stopped(_RESTART) from None
         raise Stopped(f"Stopped. {what_is_kept(command)}") from None
     finally:
         if handler:
-            handler.cancel()
+            handler.close()
             signal.signal(signal.SIGINT, usual)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .cue import Cue, SwapCue
-from ..stats.estimates import Estimate
+from ..stats.estimates import SMALL_RELIANCE, Estimate, points, span
 from ..stats.reliance import Reliance
 
 # %% auto #0
-__all__ = ['AnyFindings', 'Priority', 'Finding', 'SwapFinding', 'ranked', 'relied_on', 'capital', 'about_reliance']
+__all__ = ['AnyFindings', 'Priority', 'Finding', 'SwapFinding', 'ranked', 'relied_on', 'capital', 'in_points', 'about_reliance']
 
 # %% ../../nbs/api/cues/finding.ipynb #a3d5cef3
 class Priority(NamedTuple):
@@ -75,6 +75,13 @@ class SwapFinding(Finding):
         return self.on_object and self.cue.extent == 1
 
     @property
+    def came_close(self) -> bool:
+        "Whether it may have an effect of its own that is more than small, though the model is not said to rely on it."
+        if self.relied or self.comes_with:
+            return False
+        return bool(self.effect.mean > SMALL_RELIANCE or (self.effect.low > 0 and self.effect.high > SMALL_RELIANCE))
+
+    @property
     def place(self) -> str:
         "Where its effect lies, in words. Empty if that is not known."
         if self.off_object is None:
@@ -119,16 +126,20 @@ def capital(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
+def in_points(effect: Estimate) -> str:
+    "Words such as *37.0 points (95% interval 31.3 to 42.7)*, with the digits that a table has."
+    return f"{points(effect.mean)} points (95% interval {span(effect.low, effect.high)})"
+
+
 def about_reliance(finding: SwapFinding, model: str, others: Sequence[Finding] = ()) -> str:
     "A sentence on a cue that the `model` relies on. It relies on the `others` too."
     if finding.decides:
         cost = f"swapping it in from an image of another class flips {finding.flip_rate.mean:.0%} of the predictions"
     else:
-        mean, low, high = (round(100 * each) for each in (finding.effect.mean, *finding.effect.bounds()))
-        lost = f"{mean} points (95% interval {low} to {high})"
+        lost = in_points(finding.effect)
         cost = f"its accuracy falls by {lost} when that comes from an image of another class"
         if goes_with := getattr(finding.cue.parts[0], "goes_with", None):
-            cost = f"its accuracy falls by {lost} when that is moved from class {goes_with} to the other images"
+            cost = f"its accuracy falls by {lost} when that is lifted off class {goes_with} and put on the rest"
     place = f" ({finding.place})" if finding.place and not finding.cue.surrounds else ""
     also = f", and it also relies on {' and '.join(each.cue.name for each in others)}" if others else ""
     return f"{capital(model)} relies on {finding.cue.name}{place}: {cost}{also}."

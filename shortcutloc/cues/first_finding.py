@@ -31,7 +31,8 @@ from ..data.pairs import Data, Images
 from ..training.evaluation import predict
 
 # %% auto #0
-__all__ = ['FOUND_FORMAT', 'FirstFinding', 'first_of', 'search_identity', 'search_key', 'keep_first', 'first_finding']
+__all__ = ['FOUND_FORMAT', 'FirstFinding', 'about_no_reliance', 'first_of', 'search_identity', 'search_key', 'keep_first',
+           'first_finding']
 
 # %% ../../nbs/api/cues/first_finding.ipynb #68e288e5
 class FirstFinding(NamedTuple):
@@ -43,6 +44,14 @@ class FirstFinding(NamedTuple):
     own_look: bool = False  # whether it is the object's own colour or texture
 
 
+def about_no_reliance(search: Search, model: str) -> str:
+    "The sentence for a `model` that relies on none of the cues. It never says that there is no shortcut."
+    untested = "" if search.has_objects else " (the background was not tested)"
+    return (
+        f"No swap shows that {model} relies on anything but the object{untested}, which does not rule a shortcut out."
+    )
+
+
 def first_of(findings: Sequence[Finding], search: Search) -> FirstFinding:
     "The first of a search's findings on which its model relies."
     if relied := relied_on(findings):
@@ -52,11 +61,10 @@ def first_of(findings: Sequence[Finding], search: Search) -> FirstFinding:
         )
     if search.obstacle:
         return FirstFinding(f"No part of the image was tested, since {search.obstacle}.")
-    untested = "" if search.has_objects else " (the background was not tested)"
-    return FirstFinding(f"No swap shows that {search.model.name} relies on anything but the object{untested}.")
+    return FirstFinding(about_no_reliance(search, search.model.name))
 
 # %% ../../nbs/api/cues/first_finding.ipynb #ce824eb2
-FOUND_FORMAT = 3
+FOUND_FORMAT = 4
 
 
 def search_identity(images: Images) -> str:

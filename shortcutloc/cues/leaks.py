@@ -78,7 +78,7 @@ def copy_findings(data: Data) -> list[CopyFinding]:
             of_their_class = copies["held_out"][~copies["conflict"]].nunique()
             findings.append(
                 CopyFinding(
-                    Leak(f"{count:,} of {size:,} {name} images have a copy in training"),
+                    Leak(f"{count:,} of {size:,} {name} images {'has' if count == 1 else 'have'} a copy in training"),
                     flagged=bool(of_their_class >= _LEAST_COPIED * size),
                     share=proportion(count / size, size),
                     copies=list(zip(copies["held_out"], copies["training"])),

@@ -123,7 +123,8 @@ def _cause_of(finding: SwapFinding, earlier: Sequence[SwapFinding], tracer: _Tra
     if not causes:
         return None
     left = tracer.left(cue, causes[0] if len(causes) == 1 else together(causes))
-    if left.low > SMALL_RELIANCE and left.mean >= _LITTLE * finding.effect.mean:
+    bar = 0 if cue.put_on else SMALL_RELIANCE  # as for its effect
+    if left.low > bar and left.mean >= _LITTLE * finding.effect.mean:
         return None
     return causes[0] if len(causes) == 1 else min(causes, key=lambda cause: tracer.left(cue, cause).mean)
 

@@ -194,7 +194,6 @@ class Search:
         return bool(rate >= cue.least_flips) and _clearly_above(0.5, rate, self.trials.independent)
 
 # %% ../../nbs/api/cues/search.ipynb #33777462
-_COMPARED = 24  # images on which a quicker copy of the network must agree with it
 _MEASURED_TRIALS = 400  # which gives a flip rate to 5 points
 _SEARCHED_TRIALS = 64  # each is run many times. Images that are larger than the small copies get half as many
 
@@ -210,7 +209,7 @@ def start_search(sample: Sample, model: Asked | None = None, examples: Examples 
     if model.network is None:
         network: nn.Module = _small_network(sample)
     else:
-        network = quickest(model.network, images[in_turns(labels, _COMPARED)])
+        network = quickest(model.network, images)
     large = images.view.size > SIDE
     asked = sample.encoded if large else np.ones(len(images), bool)  # a large image is slow to answer
     answered = finite(predict(network, images[asked]))

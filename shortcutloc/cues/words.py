@@ -19,6 +19,7 @@ from .encoder import GRID, originals
 from .kinds.groups import SHOWN, GroupsFinding
 from .phrases import SIDE, image_encoder, phrase_vectors
 from ..data.geometry import cut
+from ..training.hardware import pick_device
 
 # %% auto #0
 __all__ = ['WORDS', 'word_list', 'with_words']
@@ -35,7 +36,11 @@ _BY_TOPIC = {
     "a smile, eyes, eyebrows, a nose, a mouth, a chin, a forehead, skin",
     "marks": "text, numbers, a logo, a watermark, an arrow, a ruler, a sticker, pen marks, a frame, a grid, "
     "a black background, a white background, a round field of view, a shadow, glare, bubbles",
-    "quality": "a blurry image, a noisy image, a dark image, a bright image, a black and white image, a drawing, "
+    "kinds": "a cartoon, a painting, a sketch, a photograph, a screenshot, a diagram, a sculpture, a toy, "
+    "an X-ray, an ultrasound scan, an MRI scan, a microscope slide",
+    "medical marks": "measurement calipers, burned-in text, a laterality marker, a body marker, a colour Doppler box, "
+    "a scale bar, ink marks on skin, a dark vignette, ECG leads, a chest drain, surgical clips",
+    "quality": "a blurry image, a noisy image, a dark image, a bright image, a black and white image, "
     "a close-up, a view from above, a view from the side, a view from the front",
     "medicine": "a tube, wires, a pacemaker, an implant, a surgical instrument, a bandage, bone, ribs, a skull, lungs, "
     "a heart, a brain, a shoulder, a neck, blood, blood vessels, a lesion, stained tissue",
@@ -67,37 +72,67 @@ def _best(fits: np.ndarray, others: np.ndarray, phrases: Sequence[str]) -> tuple
     apt = [index for index in np.argsort(-fits)[: max(3, len(fits) // 10)] if fits[index] > others[index] + _CLEARLY]
     return tuple(phrases[index] for index in sorted(apt, key=lambda index: others[index] - fits[index])[:3])
 
+# %% ../../nbs/api/cues/words.ipynb #d328c65d
+_CHECKED = 12  # images on each side
+_FEWEST = 5  # with fewer, a phrase passes by luck too often
+_VERY_BEST = 1 / 30  # of the phrases, and at least two
+_MOST_IMAGES = 2 / 3
+_LEAST_AUC = 0.85  # which luck gives twelve images against twelve once in 500
+
+
+def _checked(fits: np.ndarray, others: Sequence[np.ndarray], phrases: Sequence[str]) -> tuple[str, ...]:
+    "The phrases that clearly fit one strip and not the `others`. Each is (image, phrase), the clearest first."
+    own = fits[SHOWN:]
+    rest = np.vstack([each[SHOWN:] for each in others])
+    if min(len(own), len(rest)) < _FEWEST:
+        return ()
+    ranks = (-own).argsort(1).argsort(1)
+    is_apt = (ranks < max(2, _VERY_BEST * len(phrases))).mean(0) >= _MOST_IMAGES
+    areas = (own[:, None] > rest[None]).mean((0, 1))
+    passed = {phrases[index] for index in np.flatnonzero(is_apt & (areas >= _LEAST_AUC)).tolist()}
+    chosen = _best(fits[:SHOWN].mean(0), np.vstack([each[:SHOWN] for each in others]).mean(0), phrases)
+    return tuple(phrase for phrase in chosen if phrase in passed)
+
 # %% ../../nbs/api/cues/words.ipynb #13c88ade
 _WINDOW = 5  # patches
 
 
+def _asked(count: int) -> np.ndarray:
+    "The positions of the images that choose the phrases, and of others from the clearer half that check them."
+    rest = np.arange(SHOWN, count)
+    return np.r_[np.arange(min(SHOWN, count)), rest[:: max(1, len(rest) // 2 // _CHECKED)][:_CHECKED]]
+
+
 def _close_ups(cue: ConceptFinding) -> Tensor:
-    best = F.avg_pool2d(cue.patches[:SHOWN], _WINDOW, 1).flatten(1).argmax(1).numpy()
+    asked = _asked(len(cue.images))
+    best = F.avg_pool2d(cue.patches[asked], _WINDOW, 1).flatten(1).argmax(1).numpy()
     centres = (np.stack(np.divmod(best, GRID - _WINDOW + 1)[::-1], 1) + _WINDOW / 2) / GRID
     boxes = np.c_[centres, np.full(centres.shape, _WINDOW / GRID)]
-    return cut(originals(cue.images.source, cue.images.rows[:SHOWN], 2 * SIDE), boxes, (SIDE, SIDE))
+    return cut(originals(cue.images.source, cue.images.rows[asked], 2 * SIDE), boxes, (SIDE, SIDE))
 
 # %% ../../nbs/api/cues/words.ipynb #c8fa175e
 def with_words(
     concepts: Sequence[ConceptFinding], groups: GroupsFinding, phrases: Sequence[str], cache: Path
 ) -> tuple[list[ConceptFinding], GroupsFinding]:
     "The concepts and the weakest groups, with up to three phrases each."
-    texts, encode = phrase_vectors(phrases, cache), image_encoder(cache)
+    texts = phrase_vectors(phrases, cache)
+    encode = image_encoder(cache)
+    device = pick_device(groups.groups[0].examples.source.device)
 
     def fit(pixels: Tensor) -> np.ndarray:
         bar.update()
-        return (encode(pixels).mean(0) @ texts.T).numpy()
+        return (encode(pixels.to(device)).cpu() @ texts.T).numpy()
 
-    shown = {group[:2]: group.examples[:SHOWN] for pair in groups.weakest for group in pair}
+    shown = {group[:2]: group.examples[_asked(len(group.examples))] for pair in groups.weakest for group in pair}
     with progress(len(concepts) + len(shown), "Suggesting words") as bar:
         of_concepts = {cue: fit(_close_ups(cue)) for cue in concepts}
         of_groups = {key: fit(originals(each.source, each.rows, SIDE)) for key, each in shown.items()}
 
     def named(cue: ConceptFinding) -> ConceptFinding:
         others = [fits for other, fits in of_concepts.items() if other.label != cue.label] or [*of_groups.values()]
-        return replace(cue, words=_best(of_concepts[cue], np.mean(others or [np.zeros(len(phrases))], 0), phrases))
+        return replace(cue, words=_checked(of_concepts[cue], others, phrases) if others else ())
 
     pairs = [each for rare, usual in groups.weakest[::-1] for each in [(rare, usual), (usual, rare)]]
-    words = {own[:2]: _best(of_groups[own[:2]], of_groups[other[:2]], phrases) for own, other in pairs}
+    words = {own[:2]: _checked(of_groups[own[:2]], [of_groups[other[:2]]], phrases) for own, other in pairs}
     renamed = [group._replace(words=words.get(group[:2], ())) for group in groups.groups]
     return [named(cue) for cue in concepts], replace(groups, groups=renamed)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from enum import Enum
@@ -102,6 +103,7 @@ class Options:
         made = super().__new__(cls)
         positional = [each.name for each in fields(cls) if not each.kw_only]
         vars(made)["_given"] = dict(zip(positional, values)) | named
+        vars(made)["_made_at"] = time.time()
         return made
 
     def __post_init__(self) -> None:
@@ -113,6 +115,11 @@ class Options:
     @property
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self)["_given"].items() if value is not None}
+
+    @property
+    def made_at(self) -> float:
+        "When they were given, which is when their command began."
+        return vars(self)["_made_at"]
 
     def part(self, kind: type[O], **changes: Any) -> O:
         "Options of another kind, from the given ones that it takes and `changes`."

@@ -40,30 +40,38 @@ _BODY = """{% macro marked(text) %}{% for part in spans(passed_on(text)) -%}
 <dd>{{ marked(text) }}</dd>{% endfor %}
 {% for name, each in steps %}<dt>{{ name }}</dt>
 <dd>{{ marked(each.text) }}{% if not details %} {{ marked(each.obstacle) }}{% endif -%}
-{% if each.command %}<br><code>{{ passed_on(each.command) }}</code>{% endif %}</dd>
+{% if each.command %}<br><code>{% for word in passed_on(each.command).split(" ") -%}
+<span>{{ word }}</span>{% if not loop.last %} {% endif %}{% endfor %}</code>{% endif %}</dd>
 {% endfor %}</dl>{% endif %}{% endmacro -%}
 {% macro terms(new) %}{% if new %}<details class="terms"{% if details %} open{% endif %}><summary>Terms</summary>
 {% for term in new %}<dfn>{{ term.name }}</dfn>: {{ term.meaning }}. {% endfor %}</details>{% endif %}{% endmacro -%}
+{% macro picture(section) %}{% if section.figure %}<img alt="{{ section.alt }}"
+width="{{ (scale * section.figure.get_figwidth())|int }}" src="data:image/png;base64,{{ encode(section.figure) }}">
+{% endif %}{% endmacro -%}
 <div class="shortcutloc"><style>
 .shortcutloc .terms {font-size: .85em; opacity: .8; margin: .4em 0} .shortcutloc dfn {font-weight: bold}
 .shortcutloc table {border-collapse: collapse; margin: .6em 0; font-variant-numeric: tabular-nums; width: auto}
 .shortcutloc th, .shortcutloc td {padding: .2em .7em; text-align: left; border-bottom: 1px solid #8884}
 .shortcutloc img {max-width: 100%} .shortcutloc .wide {overflow-x: auto} .shortcutloc code {overflow-wrap: anywhere}
 .shortcutloc .warning {border-left: 4px solid #D55E00; padding-left: .7em} .shortcutloc dt {font-weight: bold}
-.shortcutloc dd {margin: 0 0 .5em; float: none; width: auto} .shortcutloc dt {float: none; width: auto}
+.shortcutloc dd {margin: 0; float: none; width: auto} .shortcutloc dt {float: none; width: auto}
+.shortcutloc dl {display: grid; grid-template-columns: 7.5em minmax(0, 1fr); gap: .4em .8em; overflow-wrap: anywhere}
+.shortcutloc code span {display: inline-block; max-width: 100%} .shortcutloc h2 {font-size: 1.2em; margin: 1em 0 .3em}
 </style>
 {{ entries(lead, first) }}
 {% for text in warnings %}<p class="warning">{{ marked(text) }}</p>{% endfor %}
-{{ terms(explain(lead|join(" "), lead.values()|join(" "), *warnings)) }}
+{% set opening = explain(lead|join(" "), lead.values()|join(" "), *warnings) -%}
+{% if not (brief and sections) %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
 {% for section in sections %}{% if section.title %}<h{{ level }}>{{ section.title }}</h{{ level }}>{% endif %}
-{% if section.text %}<p>{{ marked(section.text) }}</p>{% endif %}
+{% if brief %}{{ picture(section) }}{% endif %}{% if section.text %}<p>{{ marked(section.text) }}</p>{% endif %}
+{% if section.link and details %}<p><a href="{{ section.link }}">Browse all of these images</a></p>{% endif %}
+{% if brief and loop.first %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
 {% if section.table is not none %}<div class="wide"><table>
 <tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in section.table.astype("object").values %}<tr>{% for cell in row -%}
 <td{% if cell|string|length < (34 if "[" in cell|string else 20) %} nowrap{% endif %}>{{ cell }}</td>{% endfor %}</tr>
 {% endfor %}</table></div>{% endif %}
-{% if section.figure %}<img alt="{{ section.alt }}" width="{{ (scale * section.figure.get_figwidth())|int }}"
-src="data:image/png;base64,{{ encode(section.figure) }}">{% endif %}
+{% if not brief %}{{ picture(section) }}{% endif %}
 {{ terms(explain(*section.words)) }}
 {% endfor %}{% if later %}<h{{ level }}>Further steps</h{{ level }}>{{ entries({}, later) }}{% endif -%}
 {% if about %}<h{{ level }}>How this was measured</h{{ level }}>{{ entries(about, []) }}{% endif %}
@@ -72,8 +80,8 @@ on this report</a> and <a href="{{ site }}/glossary.html">a glossary</a>.</p>{% 
 _MANUAL = "http://127.0.0.1:8000/guides"
 _DOCUMENT = """<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><title>{{ title }}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,"></head>
-<body style="font: 15px/1.45 system-ui, sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em">
-<h1>{{ title }}</h1>{{ body }}</body></html>"""
+<body style="font: 15px/1.45 system-ui, sans-serif; max-width: 70em; margin: 1em auto; padding: 0 1em">
+<h1 style="font-size: 1.4em">{{ title }}</h1>{{ body }}</body></html>"""
 _CODE = re.compile(r"(?<!\w)`([^`]+)`(?!\w)")
 
 # %% ../../nbs/api/pages/result.ipynb #f284276c
@@ -86,6 +94,7 @@ class Section:
     table: pd.DataFrame | None = None
     figure: Figure | None = None
     detail: bool = False  # for the report only
+    link: str = ""  # to a page beside the report, which has all of its images
 
     @property
     def alt(self) -> str:
@@ -113,6 +122,13 @@ class Page:
     advice: Mapping[str, Advice] = field(default_factory=dict)
     about: Mapping[str, str] = field(default_factory=dict)  # ends the page, with all advice but the first
     manual: str = "reference"  # the guide that explains it
+    brief: bool = False  # whether a picture follows the lead at once, and a terminal gets no tables
+    more: Mapping[str, str] = field(default_factory=dict)  # sentences that come after that picture
+
+    @property
+    def verdict(self) -> str:
+        "Its lead as one text, with the headings."
+        return "\n\n".join(f"{heading}: {text}" for heading, text in self.lead.items())
 
     def without_images(self, why: str) -> Page:
         "The page without the user's images, and with a line on `why` if it had any. Tables beside them stay."
@@ -131,8 +147,9 @@ class Page:
 
         sections = [section for section in self.sections if details or not section.detail]
         shown = vars(self) | {"sections": sections, "level": 2 if details else 4, "scale": 100 if details else 80}
-        steps, opening = [*self.advice.items()], 1 if self.about else len(self.advice)
-        shown |= {"first": steps[:opening], "later": steps[opening:], "explain": FirstUses(), "site": _MANUAL}
+        first = [step for step in self.advice.items() if step[0] == "Next" or not (self.brief or self.about)]
+        shown |= {"first": first, "later": [step for step in self.advice.items() if step not in first]}
+        shown |= {"explain": FirstUses(), "site": _MANUAL}
         shown["passed_on"] = without_paths if details else str  # a saved report may be shared
         return jinja2.Template(_BODY, autoescape=True).render(shown, details=details, encode=encode, spans=_CODE.split)
 
@@ -141,9 +158,17 @@ class Page:
         return jinja2.Template(_DOCUMENT, autoescape=True).render(title=self.title, body=body)
 
     def text(self) -> str:
-        tables = [(s.title, s.table) for s in self.sections if s.table is not None and not s.detail]
-        parts = [self.title, *(f"{title}\n{table.to_string(index=False)}" for title, table in tables)]
-        for texts in (self.about, {**self.lead, **self.advice}):
+        "The page for a terminal, which ends with what matters most."
+        parts = [self.title]
+        if self.brief:
+            steps = {name: step for name, step in self.advice.items() if name in ("Next", "MLflow")}
+            entries: list[Mapping[str, object]] = [self.lead, self.more, steps]
+        else:
+            for section in self.sections:
+                if section.table is not None and not section.detail:
+                    parts.append(f"{section.title}\n{section.table.to_string(index=False)}")
+            entries = [self.about, {**self.lead, **self.advice}]
+        for texts in entries:
             parts.append("\n".join(f"{name}: {text}" for name, text in texts.items()))
         return "\n\n".join(filter(None, [*parts, *(f"Warning: {text}" for text in self.warnings)]))
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
@@ -19,14 +20,16 @@ from torch import Tensor, nn
 from ..common.messages import InputError
 from ..cues.encoder import originals
 from ..cues.kinds.groups import SHOWN
+from ..data.copies import without_near_copies
 from ..data.pairs import Images
 from ..methods.two_stage import xgradcam
 from ..models.outputs import evaluating
-from .figures import plot_rows, wrapped
+from .figures import COLOURS, plot_rows, wrapped
 from ..stats.scores import log_odds
 
 # %% auto #0
-__all__ = ['readable', 'Strip', 'outlined', 'plot_strips', 'heat_of', 'as_seen', 'overlaid', 'plot_failures']
+__all__ = ['PICKED', 'readable', 'Strip', 'unalike', 'answer_captions', 'flips_first', 'outlined', 'plot_strips', 'heat_of',
+           'as_seen', 'overlaid', 'plot_failures']
 
 # %% ../../nbs/api/pages/strips.ipynb #b86dc8ed
 def readable(images: Images) -> Tensor:
@@ -48,6 +51,35 @@ class Strip(NamedTuple):
     @classmethod
     def of(cls, name: str, images: Images, captions: Sequence[str] = ()) -> Strip:
         return cls(name, readable(images), images.source.aspects[images.rows], captions)
+
+# %% ../../nbs/api/pages/strips.ipynb #b8baff35
+_CANDIDATES = 5 * SHOWN  # that are compared, which bounds the time where all images are alike
+
+
+def unalike(images: Images, order: np.ndarray | None = None, count: int = SHOWN) -> np.ndarray:
+    "The positions of the first `count` images that are no near copies of each other, in this `order` of positions."
+    candidates = (np.arange(len(images)) if order is None else order)[:_CANDIDATES]
+    if not len(candidates):
+        return candidates
+    return candidates[without_near_copies(images.source.read(images.rows[candidates]), count)]
+
+# %% ../../nbs/api/pages/strips.ipynb #4a982ab2
+_WRONG = "✗"
+
+
+def answer_captions(said: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> list[str]:
+    "A caption such as *✓ says benign* for each answer."
+    return [f"{'✓' if answer == label else _WRONG} says {classes[answer]}" for answer, label in zip(said, labels)]
+
+# %% ../../nbs/api/pages/strips.ipynb #55773da1
+PICKED = "The pairs were picked because their answers flip, as far as any do. A frame marks a wrong answer."
+
+
+def flips_first(images: Images, flipped: np.ndarray) -> np.ndarray:
+    "The positions of the images to show."
+    turns = pd.Series(flipped).groupby([flipped, images.labels]).cumcount().to_numpy()
+    shown = unalike(images, np.lexsort((turns, ~flipped)))
+    return shown[np.lexsort((images.labels[shown], ~flipped[shown]))]
 
 # %% ../../nbs/api/pages/strips.ipynb #118cb17f
 _OUTLINE = 1.0, 0.0, 0.8  # magenta, which few images hold
@@ -74,6 +106,9 @@ def plot_strips(strips: Sequence[Strip]) -> Figure:
         for axis, aspect, caption in itertools.zip_longest(axes, strip.aspects, strip.captions):
             axis.set(visible=aspect is not None, aspect=strip.pixels.shape[3] / strip.pixels.shape[2] / (aspect or 1))
             axis.set_xlabel(wrapped(caption or "", 20), fontsize=9, labelpad=2)
+            if caption and caption.startswith(_WRONG):
+                axis.spines[:].set(visible=True, color=COLOURS["skewed"], linewidth=3)
+                axis.xaxis.label.set(color=COLOURS["skewed"], fontweight="bold")
     figure.set_figwidth(figure.get_figwidth() + 0.6)
     figure.set_figheight(figure.get_figheight() + 0.15 * sum(len(strip.captions) > 0 for strip in strips))
     return figure
@@ -111,7 +146,7 @@ def overlaid(name: str, strip: Strip, heat: Tensor) -> Strip:
 def plot_failures(network: nn.Module, images: Images, scores: np.ndarray, classes: Sequence[str]) -> Figure | None:
     "The most confident mistakes, if there are any."
     said, order = scores.argmax(1), np.argsort(log_odds(scores)[np.arange(len(images)), images.labels], kind="stable")
-    if not len(worst := order[(said != images.labels)[order]][:SHOWN]):
+    if not len(worst := unalike(images, order[(said != images.labels)[order]])):
         return None
     strip = as_seen("image", images[worst])
     truth, answers = (

@@ -41,6 +41,8 @@ TERMS = [
     Term("Swap", "a part of an image, such as its background, is replaced by that of a source image"),
     Term("Mark", "a small thing that was put on some of the images, such as text, calipers or a sticker", r"marks? \d"),
     Term("Object", "what stands out in an image, or what your masks show", r"the object\b"),
+    Term("Copy", "the same image again, perhaps resized, flipped or cropped", r"a copy\b|copies\b"),
+    Term("Remedy", "what a repair retrains a model on: swaps, balanced groups, or both"),
     Term("Concept", "a kind of image patch that was found without labels", r"concepts?\b"),
     Term("Effect", "the accuracy lost when a part comes from an image of another class, and not of the same"),
     Term("Flip rate", "how often a right answer then flips to the source image's class"),
@@ -48,7 +50,8 @@ TERMS = [
     Term("Worst group", "the class, with one value of the attribute, on which a model is least accurate"),
     Term(
         "Inferred group",
-        "the images of a class, by the class that they look like at first sight. A rare one need not be a shortcut",
+        "images that look alike at first sight. There is one for each class, and they need not differ in a shortcut",
+        r"inferred group|group \d",
     ),
     Term("Balanced error", "the error with every class, or every group, counted equally"),
     Term("Expected error", "the probability that a model gives to wrong classes, at a common level of confidence"),

@@ -268,14 +268,17 @@ def _settings(found: DataSet, skew: str, splits: Mapping[str, Pairs], options: D
     return Settings(settings)
 
 # %% ../../nbs/api/pairs/loading.ipynb #05e0cc55
-def _association_note(table: pd.DataFrame, split: str, splits: Mapping[str, Pairs], skew: str) -> str:
-    found = "no attribute given"
+def _association_notes(table: pd.DataFrame, split: str, splits: Mapping[str, Pairs], skew: str) -> list[str]:
+    "A sentence on how far the attribute goes with the class, if there is one."
+    parts = []
     if "attribute" in table:
         part = table[table["split"] == split]
-        found = f"{association(part['label'], part['attribute']):.2f}"
-    imposed = f"{association(splits[split].skewed.labels, splits[split].skewed.attributes):.2f}"
-    imposed = "" if skew in ("none", "pairs") else f"; imposed by the skew: {imposed}"
-    return f"Class-attribute association (Cramér's V, 0 to 1) found in the data: {found}{imposed}."
+        parts.append(f"{association(part['label'], part['attribute']):.2f} in the data")
+    if skew not in ("none", "pairs"):
+        parts.append(f"{association(splits[split].skewed.labels, splits[split].skewed.attributes):.2f} with the skew")
+    if not parts:
+        return []
+    return [f"How far the attribute goes with the class, from 0 to 1 (Cramér's V): {', and '.join(parts)}."]
 
 # %% ../../nbs/api/pairs/loading.ipynb #7b05f7e8
 def _choices(found: DataSet, options: DataOptions, scoring: bool) -> list[SkewChoice]:
@@ -394,7 +397,7 @@ def read_data(
         splits.get("val"),
         splits["test"],
         _settings(found, skew, splits, options),
-        [*notes, _association_note(table, "test" if scoring else "train", splits, skew)],
+        [*notes, *_association_notes(table, "test" if scoring else "train", splits, skew)],
         fingerprint,
         found.listing,
         given,

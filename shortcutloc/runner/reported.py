@@ -81,10 +81,13 @@ def _contents(page: Page, files: Mapping[str, Any]) -> dict[str, Any]:
         vars(figure)["stored"] = contents[name]  # so that saving the result does not draw it again
     cues = {name: each for name, each in files.items() if isinstance(each, bytes)}
     stored["cues"] = list(cues)
+    pages = {name: each for name, each in files.items() if isinstance(each, str)}  # they name each image
+    stored["pages"] = list(pages)
     return (
         contents
         | shared
         | cues
+        | {f"images/{name}": each for name, each in pages.items()}
         | {
             "report.html": page.document(lambda figure: contents[names[figure]]),
             "result.json": json.dumps(stored),
@@ -101,12 +104,15 @@ def _read(folder: Path) -> tuple[Page, dict[str, Any]]:
         for name, description in stored["figures"].items():
             figures[name] = from_png((path := folder / Path(name).name).read_bytes(), description)
         cues = {name: (path := folder / "cues" / Path(name).name).read_bytes() for name in stored.get("cues", [])}
+        pages = {
+            name: (path := folder / "images" / Path(name).name).read_text("utf-8") for name in stored.get("pages", [])
+        }
         by_image = json.loads(path.read_bytes()) if (path := folder / "images" / "tables.json").exists() else {}
     except (OSError, ValueError):
         raise Damaged(path) from None
     check_format(stored["format"], REPORTED_FORMAT, folder / "result.json")
     tables = {name: _from_json(each) for name, each in (stored["tables"] | by_image).items()}
-    return _page_from(stored["page"], figures), tables | figures | cues
+    return _page_from(stored["page"], figures), tables | figures | cues | pages
 
 # %% ../../nbs/api/runner/reported.ipynb #0fbb38fb
 @dataclass(frozen=True, repr=False)
@@ -143,8 +149,8 @@ class Reported(Result):
         ).hexdigest()
         run = store.run(digest(self._command, shown, contents["images/tables.json"], found["data_fingerprint"]))
         about = about_call(self._command, options, store) | found
-        about |= {"setting": run.key, "label": self._command}
-        about |= {"status": "finished", "ended": time.time(), "verdict": " ".join(page.lead.values())}
+        about |= {"setting": run.key, "label": self._command, "started": options.made_at}
+        about |= {"status": "finished", "ended": time.time(), "verdict": page.verdict}
         try:
             with claimed(run):
                 for name, content in contents.items():

@@ -11,10 +11,10 @@ import json
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -26,15 +26,18 @@ from ..cues.kinds.groups import CAUTION
 from ..options.declaring import Options, declarations
 from ..options.training import MirrorOptions, seed_list
 from ..pages.advice import Advice, call_text, shell_command, spelled_out
+from ..pages.files import file_bytes, write_file
+from ..pages.result import Result
 from .kinds import Kind, check_run
 from .setup import Setup, title_of
 from ..store.folders import UNTRACKED, Call, Damaged, Done, Record, Run, Store, claimed, save_call
+from ..store.mirror.logging import REPORT
 from ..store.mirror.sharing import held_back_line
 from ..store.networks import GRAPH_FILE, save_graph
 from ..training.hardware import memory_advice
 
 # %% auto #0
-__all__ = ['about_call', 'as_asked', 'run_seed', 'run_plan', 'how_to_browse', 'mlflow_advice']
+__all__ = ['AnyResult', 'about_call', 'as_asked', 'run_seed', 'run_plan', 'how_to_browse', 'logged_with_report']
 
 # %% ../../nbs/api/runner/running.ipynb #cb7f066e
 def _origin(options: Options) -> dict[str, Any]:
@@ -149,7 +152,7 @@ def run_plan(plan: Sequence[Kind], warnings: Sequence[str] = ()) -> Call:
     setup.tracker.catch_up()
     return call
 
-# %% ../../nbs/api/runner/running.ipynb #00d10105
+# %% ../../nbs/api/runner/running.ipynb #1e9cd76f
 def how_to_browse(what: str, store: Store, options: MirrorOptions) -> dict[str, Advice]:
     "A line for the end of a result."
     if store.server:
@@ -158,7 +161,35 @@ def how_to_browse(what: str, store: Store, options: MirrorOptions) -> dict[str, 
     given = {} if caller() is Caller.SHELL and store == Store.at() else {"store": options.store or store.folder}
     return {"MLflow": Advice(f"{what} is in MLflow. In a terminal:", shell_command("ui", **given))}
 
+# %% ../../nbs/api/runner/running.ipynb #00d10105
+def _keep_report(setup: Setup, run: Run, report: str, verdict: str) -> None:
+    "Put a call's report into one of its runs, and into MLflow. A localization keeps the verdict of its own seed."
+    content = file_bytes(REPORT, report)
+    with claimed(run):
+        if (run.folder / REPORT).exists() and (run.folder / REPORT).read_bytes() == content:
+            return
+        write_file(run.folder / REPORT, content)
+        before = run.record
+        if before.kind != "localize":
+            run.write(replace(before, verdict=verdict))
+        setup.tracker.mirror_report(run, before)
 
-def mlflow_advice(setup: Setup, call: Call) -> dict[str, Advice]:
-    "That line, if all of the call is logged."
-    return how_to_browse("Every network", setup.store, setup.options) if all(each.logged for each in call.done) else {}
+# %% ../../nbs/api/runner/running.ipynb #60898e5d
+AnyResult = TypeVar("AnyResult", bound=Result)
+
+
+def logged_with_report(
+    result: AnyResult, setup: Setup, calls: Sequence[Call], advice: Mapping[str, Advice] | None = None
+) -> AnyResult:
+    "The result with its advice. If the calls were tracked, each of their runs gets its report."
+    result = result._with_advice(advice or {})
+    done = [each for call in calls for each in call.done]
+    if not setup.tracker.enabled:
+        return result
+    page = result._whole_page()
+    report = page.document()
+    for each in done:
+        _keep_report(setup, each.run, report, page.verdict)
+    if not all(each.logged for each in done):
+        return result
+    return replace(result, _advice={**result._advice, **how_to_browse("Every network", setup.store, setup.options)})

@@ -14,8 +14,9 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ..common.messages import some
+from ..common.messages import counted, some
 from ..cues.edits import Edits
+from ..cues.kinds.groups import group_title
 from ..data.pairs import Data, Images
 from ..stats.contributions import percent
 from ..stats.estimates import bootstrap_counts
@@ -25,8 +26,8 @@ from ..training.evaluation import predict
 
 # %% auto #0
 __all__ = ['TEST_SETS', 'EXAMPLES', 'Parts', 'Assessed', 'predict_tests', 'grouped_images', 'score_network', 'clusters_of',
-           'validation_scores', 'has_no_copy', 'about_copies', 'answers_compared', 'reliance_of', 'cue_name',
-           'Replicates', 'resampled_clusters']
+           'validation_scores', 'has_no_copy', 'scored_part', 'was_training', 'about_copies', 'answers_compared',
+           'value_name', 'reliance_of', 'cue_name', 'Replicates', 'resampled_clusters']
 
 # %% ../../nbs/api/runner/scoring.ipynb #bdef373b
 TEST_SETS = ("clean", "skewed", "counter", "test")
@@ -65,8 +66,9 @@ def grouped_images(data: Data, scores: Mapping[str, np.ndarray]) -> tuple[Images
 # %% ../../nbs/api/runner/scoring.ipynb #cf26c258
 def score_network(data: Data, scores: Mapping[str, np.ndarray]) -> tuple[dict[str, float], pd.DataFrame]:
     "Every score of one network from its outputs on each test set, and its table of groups."
-    found, (counted, outputs) = dict[str, float](), grouped_images(data, scores)
-    groups = group_table(outputs, counted.labels, counted.attributes)
+    found: dict[str, float] = {}
+    grouped, outputs = grouped_images(data, scores)
+    groups = group_table(outputs, grouped.labels, grouped.attributes)
     for name, images in data.test_sets.items():
         each = error_scores(scores[name], images.labels)
         found |= {f"{name}_accuracy": 1 - each["error"], f"{name}_auc": each["auc"]}
@@ -102,8 +104,8 @@ def validation_scores(data: Data, parts: Parts, precision: str) -> dict[str, flo
     assert data.val is not None
     sets = replace(data, test=data.val).test_sets
     scores = {name: _by_parts(parts, images, precision) for name, images in sets.items()}
-    counted, outputs = _distinct(sets, scores)
-    groups = group_table(outputs, counted.labels, counted.attributes)
+    grouped, outputs = _distinct(sets, scores)
+    groups = group_table(outputs, grouped.labels, grouped.attributes)
     tested = {group for each in data.test_sets.values() for group in zip(each.labels, each.attributes)}
     return {
         "val_lowest_auc": float(np.min([auc(scores[name], images.labels) for name, images in sets.items()])),
@@ -117,6 +119,17 @@ def validation_scores(data: Data, parts: Parts, precision: str) -> dict[str, flo
 def has_no_copy(data: Data, images: Images) -> np.ndarray:
     "Which of some test images have no copy in training."
     return ~np.isin(images.rows, data.copies["held_out"])
+
+# %% ../../nbs/api/runner/scoring.ipynb #85ed83df
+def scored_part(data: Data, images: Images) -> np.ndarray:
+    "Which of some test images count in a score."
+    free = has_no_copy(data, images)
+    return free if free.any() else ~free
+
+# %% ../../nbs/api/runner/scoring.ipynb #13803d30
+def was_training(data: Data, images: Images) -> bool:
+    "Whether these images were split off the training images here."
+    return bool((data.listing.table["given_split"].loc[images.rows] == "train").any())
 
 # %% ../../nbs/api/runner/scoring.ipynb #a7d04cc5
 def _scores_apart(data: Data, images: Images, predicted: np.ndarray) -> str:
@@ -135,9 +148,12 @@ def about_copies(data: Data, images: Images | None = None, predicted: np.ndarray
     for split, word in (("test", "test"), ("val", "validation")):
         if len(copies := data.copies[data.copies["split"] == split]):
             count, conflicts = copies["held_out"].nunique(), copies["held_out"][copies["conflict"]].nunique()
-            text = f"{count:,} of the {sizes[split]:,} {word} images have a copy in training"
+            among = counted(sizes[split], f"{word} image")
+            if was_training(data, data.test.clean) and split == "test":
+                among = f"{counted(sizes[split], 'image')} that were set aside here"
+            text = f"{count:,} of the {among} {'has' if count == 1 else 'have'} a copy in training"
             text += f" ({conflicts:,} under another label)" if conflicts else ""
-            if split == "test" and images and predicted is not None:
+            if split == "test" and images and predicted is not None and not was_training(data, images):
                 text += _scores_apart(data, images, predicted)
             texts.append(text)
     return f"{'; '.join(texts)}." if texts else ""
@@ -170,6 +186,16 @@ def _edits_of(data: Data) -> Edits:
         vars(data)["_edits"] = Edits(sides[0], sides[1], clusters, others)
     return vars(data)["_edits"]
 
+# %% ../../nbs/api/runner/scoring.ipynb #55f62236
+def value_name(data: Data, value: str) -> str:
+    "What a report calls a value of the data's attribute: an inferred one by its number, and a number with its column."
+    numbers = {f"like {name}": label for label, name in enumerate(data.classes)}
+    if data.inferred and value in numbers:
+        return group_title(numbers[value])
+    if any(letter.isalpha() for letter in value) and value.casefold() not in ("true", "false", "yes", "no"):
+        return value
+    return f"{data.settings.attribute or 'attribute'} {value}"
+
 # %% ../../nbs/api/runner/scoring.ipynb #8e1bdc06
 def reliance_of(data: Data, outputs: Mapping[str, np.ndarray]) -> Reliance | None:
     "A network's reliance on the data's skew, or else on its attribute. None if the held-out images cannot show any."
@@ -179,7 +205,7 @@ def reliance_of(data: Data, outputs: Mapping[str, np.ndarray]) -> Reliance | Non
     if data.paired:
         return pair_reliance(_edits_of(data).design, answers_compared(data, outputs), names[1])
     images = data.test.clean[free]
-    values = np.array([*data.attributes, "none"])[images.attributes]
+    values = np.array([value_name(data, value) for value in [*data.attributes, "none"]])[images.attributes]
     (clusters,) = clusters_of(data, [images])
     return attribute_reliance(answers_compared(data, outputs), images.labels, values, clusters, data.classes)
 

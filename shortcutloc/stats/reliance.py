@@ -204,7 +204,8 @@ def pair_reliance(design: PairDesign, answers: np.ndarray, other: str = "counter
                 estimate=design.mean_of(lost, label),
             )
         )
-    wording = f"Its accuracy is {{amount}} on the fully skewed test set than on the {other} one"
+    against = "that of another class" if other == "counter" else "one that says nothing"
+    wording = f"Its accuracy is {{amount}} when each image has the cue of its own class than with {against}"
     count = int(design.changed.sum())
     return Reliance(design.mean_of(lost), wording, count, losses, design.mean_of, by_class, len(lost) - count)
 

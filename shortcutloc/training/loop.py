@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from ..common.checks import number
 from ..common.hashing import derive_seed, rng_for
 from ..common.messages import progress, say, warn
-from ..common.stopping import Stopped
+from ..common.stopping import Stopped, acknowledge
 from ..data.cache import to_device
 from ..data.pairs import Images
 from .checkpoints import load_state, save_state
@@ -115,6 +115,8 @@ class _HeldSignals:
     def _hold(self, code: int, frame: object) -> None:
         if code == signal.SIGINT and code in self.received:
             raise KeyboardInterrupt
+        if code == signal.SIGINT:
+            acknowledge("Stopping after this step.")
         self.received.append(code)
 
     def release(self) -> None:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.pairs import Images
+from ..data.splitting import in_turns
 from .evaluation import predict
-from .fast.kernels import lay_out, standalone
+from .fast.kernels import laid_out, standalone
 from .hardware import autocast, cpu_has_bf16
 
 # %% auto #0
@@ -23,7 +24,9 @@ class QuickCopy(nn.Module):
 
     def __init__(self, network: nn.Module, precision: str) -> None:
         super().__init__()
-        self.network = lay_out(standalone([network]), precision)
+        self.network = standalone([network])
+        for weight in self.network.parameters():
+            weight.data = laid_out(weight.data, channels_last=True)
         self.precision = precision
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -43,15 +46,17 @@ def _agrees(copy: nn.Module, images: Images, exact: np.ndarray) -> bool:
     return bool(error < _TOLERANCE * (exact - exact.mean(1, keepdims=True)).std())
 
 # %% ../../nbs/api/training/quick_answers.ipynb #9a1996be
+_COMPARED = 24  # images, which take under a second
 _LEAST_WEIGHTS = 1e6  # below which the edits take longer than the answers
 
 
 def quickest(network: nn.Module, images: Images) -> nn.Module:
-    "The fastest copy of a network that agrees with it on a few `images`, or else the network itself."
+    "The fastest copy of a network that agrees with it on a few of the `images`, or else the network itself."
     weights = list(network.parameters())
     on_cpu = all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
     if not on_cpu or sum(weight.numel() for weight in weights) < _LEAST_WEIGHTS:
         return network
+    images = images[in_turns(images.labels, _COMPARED)]
     exact = predict(network, images)
     precisions = ["bf16", "float32"] if cpu_has_bf16() else ["float32"]
     for precision in precisions:

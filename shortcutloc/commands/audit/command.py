@@ -18,6 +18,8 @@ from .heat_maps import heat_sections
 from .next_steps import next_steps
 from .options import AuditOptions
 from .result import Audit, audit_result
+from .summary import summary_of
+from .verdict import opening
 from ...common.extras import Unavailable
 from ...common.messages import InputError, flag, some
 from ...cues.causes import by_cause
@@ -57,9 +59,10 @@ from shortcutloc.runner.inputs import (
     trained_name,
     trained_network,
 )
-from ...runner.scoring import about_copies, has_no_copy
+from ...runner.scoring import about_copies, has_no_copy, was_training
 from ...training.evaluation import finite, predict
 from ...training.hardware import pick_device
+from ...training.quick_answers import QuickCopy
 
 # %% auto #0
 __all__ = ['audit']
@@ -147,7 +150,10 @@ def _asked(search: Search) -> str:
     if search.model.network is None:
         size = search.sample.small.view.size
         return f"A small one, trained here at {size} px. {accuracy}. Yours may rely on something else."
-    return f"Asked {search.model.name}. {accuracy}, though it may have trained on them."
+    asked = search.trials and search.trials.network
+    lower = isinstance(asked, QuickCopy) and asked.precision == "bf16"
+    precision = " It answered for the swaps in bf16, which was checked against float32." if lower else ""
+    return f"Asked {search.model.name}.{precision}"
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #4136eff7
 def _warnings(search: Search, beside: _Beside) -> list[str]:
@@ -166,7 +172,7 @@ def _warnings(search: Search, beside: _Beside) -> list[str]:
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #82cc310f
 def _copies_lead(data: Data, network: nn.Module | None) -> str:
-    if network is None or data.copies.empty:
+    if network is None or data.copies.empty or was_training(data, data.whole_test):
         return about_copies(data)
     return about_copies(data, data.whole_test, finite(predict(network, data.whole_test)).argmax(1))
 
@@ -178,7 +184,8 @@ def _held_out(data: Data, search: Search, network: nn.Module) -> Tested:
     table = data.listing.table
     clusters = pd.factorize(table["group"].loc[images.rows] if "group" in table else images.rows)[0]
     asked = replace(images, view=search.sample.small.view) if search.model.network is None else images
-    return Tested(images, split, finite(predict(network, asked)), clusters)
+    seen = search.model.network is not None and was_training(data, images)
+    return Tested(images, "training" if seen else split, finite(predict(network, asked)), clusters, seen)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #ee5bd4c8
 def _encoder_findings(
@@ -216,6 +223,13 @@ def _seen(data: Data, search: Search, tested: Tested | None, phrases: Sequence[s
     return _Seen([*concepts, groups], inferred)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #326c8a76
+def _left_out(seen: _Seen, no_marks: str | None) -> str:
+    "Sentences on the tests that could not be made, and on why. `no_marks` is the reason for the marks."
+    if no_marks and seen.left_out.endswith(no_marks):
+        return f"Marks. {seen.left_out}"
+    return " ".join(filter(None, [seen.left_out, no_marks and f"Marks. {no_marks}"]))
+
+
 def _given_examples(options: AuditOptions, data: Data) -> Examples | None:
     "The examples that are files. Raises `InputError` if there are any, and marks cannot be looked for."
     if options.examples is None:
@@ -276,18 +290,18 @@ def audit(options: AuditOptions) -> Audit:
     beside = _beside(data, search.sample)
     findings = by_cause([*swaps, *_beside_findings(data, search, beside), *seen.findings], search.sample)
 
-    about = {"Network": " ".join([_asked(search), *notes])}
-    if network is not None:
-        about |= about_inputs(data, network)
+    summary = summary_of(findings, search, data)
     no_marks = why_no_marks(search.sample.images)
+    lead = opening(summary, search, data.classes, _copies_lead(data, network), _left_out(seen, no_marks))
+    about = {"Network": " ".join([_asked(search), *notes])}
     about["Tested"] = _tested(data, search.sample, beside, swaps, marks=not no_marks)
-    if left_out := " ".join(filter(None, [seen.left_out, no_marks and f"Marks. {no_marks}"])):
-        about["Left out"] = left_out
-    lead = {"Copies": copies} if (copies := _copies_lead(data, network)) else {}
-    page = Page(f"Audit of {data.settings.data}", lead, _warnings(search, beside), [], about=about)
+    title = f"Audit of {'' if network is None else f'{asked.name} on '}the data “{data.settings.data}”"
+    inputs = {} if network is None else about_inputs(data, network)
+    page = Page(title, lead, _warnings(search, beside), [], about=about, more=inputs)
     maps = heat_sections(network, tested, data.classes) if network is not None and tested else {}
     files = {} if seen.inferred is None else {"inferred.csv": inferred_table(data.listing, seen.inferred)}
-    result = audit_result(data, search, findings, page, maps, files)._showing(data, options)
-    result = _kept(result._with_advice(next_steps(findings, data, options)), findings, data, options)
+    with_images = options.images and not data.burned_in
+    result = audit_result(data, search, findings, summary, page, maps, files, with_images)._showing(data, options)
+    result = _kept(result._with_advice(next_steps(summary, data, options)), findings, data, options)
     lacks_words = bool(phrases and seen.left_out)  # their model may be at hand next time
     return remember(key, data, result) if key and not lacks_words else result

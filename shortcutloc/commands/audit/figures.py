@@ -20,17 +20,18 @@ from ...cues.concepts import ConceptFinding
 from ...cues.cue import Pictures, SwapCue
 from ...cues.finding import SwapFinding
 from ...cues.kinds.column import ColumnFinding
-from ...cues.kinds.groups import SHOWN, Group, GroupsFinding
+from ...cues.kinds.groups import Group, GroupsFinding, group_title
 from ...cues.leaks import CopyFinding
 from ...cues.sample import Sample
 from ...cues.search import Search
 from ...data.cache import decode
-from ...data.pairs import Data
+from ...data.pairs import Data, Images
 from ...pages.figures import COLOURS
-from ...pages.strips import Strip, outlined, plot_strips, readable
+from ...pages.strips import Strip, answer_captions, flips_first, outlined, plot_strips, readable, unalike
 
 # %% auto #0
-__all__ = ['plot_classes', 'plot_swaps', 'plot_column', 'plot_copies', 'plot_concepts', 'group_name', 'plot_groups']
+__all__ = ['plot_classes', 'plot_swaps', 'plot_objects', 'plot_column', 'plot_copies', 'plot_concepts', 'group_name',
+           'plot_groups']
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #953ea9cd
 def _outline(figure: Figure, cue: SwapCue) -> Figure:
@@ -42,36 +43,51 @@ def _outline(figure: Figure, cue: SwapCue) -> Figure:
     return figure
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #8c834f62
-def _drawn(among: np.ndarray) -> np.ndarray:
-    return rng_for("shown").permutation(np.flatnonzero(among))[:SHOWN]
+def _drawn(images: Images, among: np.ndarray) -> np.ndarray:
+    "The positions of a few of the images, at random."
+    return unalike(images, rng_for("shown").permutation(np.flatnonzero(among)))
 
 
 def plot_classes(finding: SwapFinding, sample: Sample, classes: Sequence[str]) -> Figure:
     "Images of each class, with the region or the border outlined."
     labels = sample.images.labels
     shown = sorted(np.unique(labels), key=lambda label: label != finding.label)[:4]
-    return _outline(plot_strips([Strip.of(classes[y], sample.images[_drawn(labels == y)]) for y in shown]), finding.cue)
+    strips = [Strip.of(classes[label], sample.images[_drawn(sample.images, labels == label)]) for label in shown]
+    return _outline(plot_strips(strips), finding.cue)
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #ad291c75
+_LOOKED_AT = 48  # trials, among which flips are sought
+
+
 def plot_swaps(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
     "Images before and after a swap, with their source images and the predictions."
     assert search.trials
-    first = replace(search.trials, images=search.trials.images[:SHOWN], sources=search.trials.sources[:SHOWN])
+    trials = search.trials[:_LOOKED_AT]
+    said = trials.scores(cue).argmax(1)
+    shown = flips_first(trials.images, said != trials.images.labels)
     sample = search.sample.images
-    own, others = (sample[np.argmax(each.rows[:, None] == sample.rows, 1)] for each in (first.images, first.sources))
+    own, others = (
+        sample[np.argmax(each.rows[shown, None] == sample.rows, 1)] for each in (trials.images, trials.sources)
+    )
     before, sources = (readable(each) if cue.at_any_size else each.pixels() for each in (own, others))
     theirs = Pictures(F.interpolate(sources, before.shape[2:]), others.source, others.rows)
     after = cue.swap(Pictures(before, own.source, own.rows), theirs)
     rows = [
         ("image", before, own, own.labels),
+        (f"the same, with the source's {cue.noun}", after, own, said[shown]),
         ("source image", sources, others, others.labels),
-        (f"image with the source's {cue.noun}", after, own, first.scores(cue).argmax(1)),
     ]
     strips = [
-        Strip(name, pixels, images.source.aspects[images.rows], [f"says {classes[label]}" for label in says])
+        Strip(name, pixels, images.source.aspects[images.rows], answer_captions(says, images.labels, classes))
         for name, pixels, images, says in rows
     ]
     return _outline(plot_strips(strips), cue)
+
+# %% ../../../nbs/api/commands/audit/figures.ipynb #3c77a4b9
+def plot_objects(sample: Sample) -> Figure:
+    "A few images, with an outline around what is taken for the object."
+    images = sample.images[_drawn(sample.images, sample.encoded)]
+    return plot_strips([outlined(Strip.of("the object", images), images.objects() > 0.5)])
 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #76de97c6
 def plot_column(finding: ColumnFinding, sample: Sample, classes: Sequence[str]) -> Figure:
@@ -81,7 +97,7 @@ def plot_column(finding: ColumnFinding, sample: Sample, classes: Sequence[str]) 
     strips = []
     for who, members in {name: own, f"not {name}": ~own}.items():
         for what, side in {f"as in {name}": pointing, "as in the rest": ~pointing}.items():
-            if len(rows := _drawn(members & side)):
+            if len(rows := _drawn(sample.images, members & side)):
                 captions = finding.levels.iloc[rows].tolist()
                 strips.append(Strip.of(f"{who},\n{finding.cue.title} {what}", sample.images[rows], captions))
     return plot_strips(strips)
@@ -89,10 +105,12 @@ def plot_column(finding: ColumnFinding, sample: Sample, classes: Sequence[str]) 
 # %% ../../../nbs/api/commands/audit/figures.ipynb #98ea2e36
 def plot_copies(finding: CopyFinding, data: Data) -> Figure:
     "Held-out images and their copies in training, those with another label first."
-    held, trained = pd.DataFrame(finding.copies).drop_duplicates(0).to_numpy()[:SHOWN].T
+    held, trained = pd.DataFrame(finding.copies).drop_duplicates(0).to_numpy().T
     source = decode(
-        data.listing.images, np.r_[held, trained], (8, 8), data.options.cache, data.options.white, lazy=True
+        data.listing.images, np.r_[held, trained], (32, 32), data.options.cache, data.options.white, lazy=True
     )
+    picks = unalike(replace(data.test.clean, source=source, rows=held))
+    held, trained = held[picks], trained[picks]
     shown = data.copies.set_index(["held_out", "training"]).loc[list(zip(held, trained))]
     sides = {"held out": (held, shown["held_out_label"]), "training": (trained, shown["training_label"])}
     images = {name: replace(data.test.clean, source=source, rows=rows, paint=None) for name, (rows, _) in sides.items()}
@@ -108,16 +126,20 @@ def plot_concepts(concepts: Sequence[ConceptFinding], classes: Sequence[str]) ->
     strips = []
     for concept in sorted(concepts, key=lambda each: (each.label, each.cue.title)):
         name = f"{concept.cue.title}, with {classes[concept.label or 0]}{_suggested(concept.words)}"
-        strips.append(outlined(Strip.of(name, concept.images[:SHOWN]), concept.patches[:SHOWN]))
+        shown = unalike(concept.images)
+        strips.append(outlined(Strip.of(name, concept.images[shown]), concept.patches[shown]))
     return plot_strips(strips)
 
 
 def group_name(group: Group, classes: Sequence[str]) -> str:
     "What a report calls a group."
-    return f"{classes[group.label]}, {'usual' if group.like == group.label else f'like {classes[group.like]}'}"
+    return f"{classes[group.label]} in {group_title(group.like)}"
 
 
 def plot_groups(finding: GroupsFinding, classes: Sequence[str]) -> Figure:
-    "The weakest rare groups, each under the usual group of its class."
-    shown = {group[:2]: group for pair in finding.weakest for group in pair[::-1]}.values()
-    return plot_strips([Strip.of(group_name(g, classes) + _suggested(g.words), g.examples[:SHOWN]) for g in shown])
+    "What the classes are mostly like, and then the weakest rare groups."
+    strips = []
+    for group in finding.shown:
+        name = f"{finding.share(group):.0%} of {classes[group.label]}:\n{group_title(group.like)}"
+        strips.append(Strip.of(name + _suggested(group.words), group.examples[unalike(group.examples)]))
+    return plot_strips(strips)

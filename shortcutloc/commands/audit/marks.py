@@ -18,7 +18,7 @@ from ...common.messages import some
 from ...cues.cue import SwapCue
 from ...cues.edits import experiment_for
 from ...cues.encoder import originals
-from ...cues.finding import Finding, capital
+from ...cues.finding import capital, in_points
 from ...cues.kinds.groups import SHOWN
 from ...cues.kinds.mark import Mark
 from ...cues.marks.finding import MarkFinding
@@ -26,10 +26,10 @@ from ...cues.marks.patches import MARK_SIDE, around, describe_patches, pixels_of
 from ...cues.marks.tracing import lifted
 from ...cues.sample import Sample, searched_for_marks
 from ...cues.search import Search
-from ...data.pairs import Data
+from ...data.pairs import Data, Images
 from ...pages.result import Section
-from ...pages.strips import Strip, outlined, plot_strips
-from ...stats.estimates import SMALL_RELIANCE, Outcome, points, span
+from ...pages.strips import PICKED, Strip, answer_captions, flips_first, outlined, plot_strips, unalike
+from ...stats.estimates import SMALL_RELIANCE, Outcome
 from ...stats.reliance import about_turned
 from ...stats.scores import written
 
@@ -49,15 +49,13 @@ def about_presence(finding: MarkFinding, classes: Sequence[str]) -> str:
 _NAMED = 2  # marks in the verdict. The others have their sections
 
 
-def about_marks(findings: Sequence[Finding], classes: Sequence[str]) -> str:
-    "A sentence on the marks that go with a class. Empty if none does."
-    marks = [each for each in findings if isinstance(each, MarkFinding) and len(each.cue.parts) == 1]
-    uneven = sorted((each for each in marks if each.presence.is_uneven), key=lambda each: each.cue.title)
+def about_marks(uneven: Sequence[MarkFinding], classes: Sequence[str]) -> str:
+    "A sentence on single marks that go with a class. Empty if there are none."
     if not uneven:
         return ""
     counts = "; ".join(about_presence(each, classes) for each in uneven[:_NAMED])
     more = f" (see also {some(each.cue.title for each in uneven[_NAMED:])})" if uneven[_NAMED:] else ""
-    return f"The data has marks that go with a class, which any model can learn: {counts}{more}."
+    return f"It has marks that go with a class, which any model can learn: {counts}{more}."
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #37602bdd
 def _about_effect(finding: MarkFinding, classes: Sequence[str]) -> str:
@@ -65,8 +63,7 @@ def _about_effect(finding: MarkFinding, classes: Sequence[str]) -> str:
     if finding.reliance is None:
         return "No network was tested on it."
     moved = f"Moving it from class {cast(Mark, finding.cue.parts[0]).goes_with} to the other images"
-    effect = finding.effect
-    cost = f"{moved} costs {points(effect.mean)} points of accuracy (95% interval {span(effect.low, effect.high)})."
+    cost = f"{moved} costs an accuracy of {in_points(finding.effect)}."
     bar = f"{100 * SMALL_RELIANCE:.0f} points"
     if finding.comes_with or finding.relied:
         reading = ""
@@ -92,55 +89,57 @@ def _by_class(finding: MarkFinding, classes: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("")
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #1a4ccc4c
+def _by_sureness(mark: Mark, sample: Sample) -> tuple[Images, np.ndarray]:
+    "The images that were searched, those in which the mark is surest first, and which of them have it."
+    images = sample.images[searched_for_marks(sample)]
+    images = images[np.argsort(-mark.odds(images.source, images.rows).amax(1).numpy(), kind="stable")]
+    return images, mark.carriers(images.source, images.rows)
+
+# %% ../../../nbs/api/commands/audit/marks.ipynb #c202dddc
+def _strip(name: str, images: Images, captions: Sequence[str] = (), around_mark: Mark | None = None) -> Strip:
+    "The images as the detector gets them, with an outline if there is a mark to go around."
+    strip = Strip(name, originals(images.source, images.rows, MARK_SIDE), images.source.aspects[images.rows], captions)
+    if around_mark is None:
+        return strip
+    odds = around_mark.odds(images.source, images.rows)
+    return outlined(strip, pixels_of(odds >= odds.amax(1, keepdim=True).clamp(max=0)))
+
+# %% ../../../nbs/api/commands/audit/marks.ipynb #3e5cc96e
 def plot_mark(mark: Mark, sample: Sample, classes: Sequence[str]) -> Figure:
     "The images in which a mark is surest: as they are, outlined and without it. Then those that are most doubtful."
-    searched = searched_for_marks(sample)
-    images = sample.images[searched]
-    scores = mark.odds(images.source, images.rows).amax(1).numpy()
-    has = scores > mark.threshold
-
-    def first(order: np.ndarray, count: int) -> np.ndarray:
-        return order[~pd.Series(sample.clusters[searched][order]).duplicated().to_numpy()][:count]
-
-    def strips(name: str, shown: np.ndarray, captions: Sequence[str]) -> tuple[Strip, Strip]:
-        rows = images.rows[shown]
-        plain = Strip(name, originals(images.source, rows, MARK_SIDE), images.source.aspects[rows], captions)
-        odds = mark.odds(images.source, rows)
-        return plain, outlined(plain, pixels_of(odds >= odds.amax(1, keepdim=True).clamp(max=0)))
-
-    falling = np.argsort(-scores, kind="stable")
-    surest = first(falling[has[falling]], SHOWN)
-    plain, pointed = strips("surest", surest, [classes[label] for label in images.labels[surest]])
-    doubtful = np.r_[first(falling[has[falling]][::-1], SHOWN // 2), first(falling[~has[falling]], SHOWN // 2)]
-    _, borderline = strips("most doubtful", doubtful, np.where(has[doubtful], "counted", "not counted").tolist())
-    without = Strip("lifted off", lifted(plain.pixels, mark.masks(images.source, images.rows[surest])), plain.aspects)
-    return plot_strips([plain, pointed._replace(name="outlined", captions=()), without, borderline])
+    images, has = _by_sureness(mark, sample)
+    surest = images[unalike(images, np.flatnonzero(has))]
+    doubtful = np.concatenate(
+        [unalike(images, order, SHOWN // 2) for order in (np.flatnonzero(has)[::-1], np.flatnonzero(~has))]
+    )
+    plain = _strip("surest", surest, [classes[label] for label in surest.labels])
+    without = Strip("lifted off", lifted(plain.pixels, mark.masks(images.source, surest.rows)), plain.aspects)
+    counted = np.where(has[doubtful], "counted", "not counted").tolist()
+    borderline = _strip("most doubtful", images[doubtful], counted, mark)
+    return plot_strips([plain, _strip("outlined", surest, around_mark=mark), without, borderline])
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #b20a4004
 _LOOKED_AT = 96  # pairs, among which flips are sought
 
 
 def plot_flips(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
-    "Images without and with a mark, and the network's answer under each."
+    "A row for each mark. Then images without and with them, and the network's answer under each."
+    strips = []
+    for mark in cast(Sequence[Mark], cue.parts):
+        images, has = _by_sureness(mark, search.sample)
+        strips.append(_strip(f"{mark.title},\noutlined", images[unalike(images, np.flatnonzero(has))], (), mark))
     experiment = experiment_for(search)
     assert experiment and search.trials
     edits = experiment.edits(cue)[:_LOOKED_AT]
     answers, _ = edits.answers(search.trials.network)
-    labels = edits.control.labels
-    pairs = pd.DataFrame({"steady": answers[0] == answers[1], "label": labels, "cluster": edits.clusters})
-    pairs = pairs.sort_values("steady", kind="stable").drop_duplicates("cluster")
-    pairs["turn"] = pairs.groupby(["steady", "label"]).cumcount()
-    shown = pairs.sort_values(["steady", "turn"])[:SHOWN].sort_values("label", kind="stable").index.to_numpy(copy=True)
-    lifted_off = np.array(classes)[labels[shown]] == cast(Mark, cue.parts[0]).goes_with
+    shown = flips_first(edits.control, answers[0] != answers[1])
+    labels = edits.control.labels[shown]
+    lifted_off = np.array(classes)[labels] == cast(Mark, cue.parts[0]).goes_with
     sides = torch.stack([edits.control[shown].pixels(), edits.other[shown].pixels()])
     aspects = edits.control.source.aspects[edits.control.rows[shown]]
-    strips = [Strip.of("image", experiment.images[shown], [f"is {classes[label]}" for label in labels[shown]])]
-    for name, side in {"without it": lifted_off.astype(int), "with it": 1 - lifted_off}.items():
-        said = answers[side, shown]
-        captions = [
-            f"{'✓' if answer == label else '✗'} says {classes[answer]}" for answer, label in zip(said, labels[shown])
-        ]
-        strips.append(Strip(name, sides[side, np.arange(len(shown))], aspects, captions))
+    for name, side in {"other images,\nwithout marks": lifted_off, "the same,\nwith marks": ~lifted_off}.items():
+        captions = answer_captions(answers[side.astype(int), shown], labels, classes)
+        strips.append(Strip(name, sides[side.astype(int), np.arange(len(shown))], aspects, captions))
     return plot_strips(strips)
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #c84b5388
@@ -153,8 +152,8 @@ def _about_examples(mark: Mark, search: Search) -> str:
     return f"This is what your examples share, and it is found in {int(found.sum())} of the {len(found)}."
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #caea3c81
-def mark_sections(finding: MarkFinding, search: Search, classes: Sequence[str]) -> dict[str, Section]:
-    "By the names of their figures: the flips if the model relies on the finding, and the images of a single mark."
+def mark_sections(finding: MarkFinding, search: Search, classes: Sequence[str], link: str = "") -> dict[str, Section]:
+    "By the names of their figures: the flips if the opening names its effect, and the images of a single mark."
     cue = finding.cue
     texts = [f"{capital(about_presence(finding, classes))}.", _about_effect(finding, classes)]
     if finding.place:
@@ -163,29 +162,29 @@ def mark_sections(finding: MarkFinding, search: Search, classes: Sequence[str]) 
     if isinstance(cue, Mark):
         texts.insert(0, _about_examples(cue, search))
     text = " ".join(filter(None, dict.fromkeys(texts)))
-    section = Section(capital(cue.title), text, _by_class(finding, classes))
+    section = Section(capital(cue.title), text, _by_class(finding, classes), link=link)
     sections = {}
+    if finding.reliance and (finding.relied or finding.came_close):
+        figure = plot_flips(cue, search, classes)
+        sections[f"{cue.file_name}-flips"] = replace(section, text=f"{PICKED} {text}", figure=figure)
+        section = Section("")
     if isinstance(cue, Mark):
         sections[cue.file_name] = replace(section, figure=plot_mark(cue, search.sample, classes))
-        section = Section("")
-    if finding.relied and finding.reliance:
-        picked = f"{section.text} These images were picked because their answers flip, as far as any do.".strip()
-        sections[f"{cue.file_name}-flips"] = replace(section, text=picked, figure=plot_flips(cue, search, classes))
-    elif not sections:
-        sections[cue.file_name] = section
-    return sections
+    return sections or {cue.file_name: section}
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #ac81fa94
 ALL_LISTED = 2000  # images, which take about a minute on one core
 
 
 def marks_table(marks: Sequence[Mark], data: Data, sample: Sample) -> pd.DataFrame:
-    "`cues.csv`: for each image and mark, 1 if it is there, and the score by which that is told."
+    "`cues.csv`, by row: for each image and mark, 1 if it is there, and the score by which that is told."
+    if not marks:
+        return pd.DataFrame()
     listed = data.listing.table[["label", "split"]].sort_index()
     if len(listed) > ALL_LISTED:
         listed = listed.loc[sample.images.rows[searched_for_marks(sample)]]
     rows = listed.index.to_numpy()
-    table = listed.set_axis(listed.index.map(data.listing.name)).rename_axis("file").reset_index()
+    table = listed.assign(file=listed.index.map(data.listing.name))[["file", "label", "split"]]
     for mark in marks:
         scores = mark.odds(sample.images.source, rows).amax(1).numpy() - mark.threshold
         table[mark.title] = (scores > 0).astype(int)

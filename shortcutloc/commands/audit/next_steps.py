@@ -6,27 +6,25 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from .options import AuditOptions
-from .verdict import data_finding
+from .summary import Summary
 from ..evaluate.options import EvaluateOptions
 from ..localize.options import LocalizeOptions
 from ..localize.run import Paired
-from ..repair.groups import has_rare_group, sampled_groups
 from ..repair.options import RepairOptions
 from ..repair.run import RepairRun
-from ...common.messages import InputError, flag
+from ...common.messages import InputError, counted, flag
 from ...cues.cue import SwapCue
 from ...cues.files import CUE_SUFFIX, cue_bytes
-from ...cues.finding import Finding, SwapFinding, relied_on
+from ...cues.finding import SwapFinding
 from ...cues.kinds.column import MOST_LEVELS, Column, ColumnFinding
-from ...cues.kinds.groups import GroupsFinding
-from ...cues.marks.finding import MarkFinding
 from ...data.kept import cache_folder
 from ...data.pairs import Data
 from ...models.huggingface import TransformersModel
@@ -35,6 +33,7 @@ from ...options.declaring import Options, declarations
 from ...pages.advice import Advice, advise
 from ...pages.files import write_file
 from ...runner.inputs import data_for, has_trained_model, model_of
+from ...runner.scoring import was_training
 from ...runner.setup import Setup
 
 # %% auto #0
@@ -93,11 +92,15 @@ def _as_skew(cue: SwapCue, data: Data) -> str:
     return str(path)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #f325dad8
-def _for_a_swap(finding: SwapFinding, given: dict[str, Any], own: bool, rare: bool = False) -> Iterator[Advice]:
-    "The steps for a cue that is the `given` skew. `own` says whether the model that was asked is the user's."
-    provided = "If the images show a shortcut and no real feature of the class"
+def _for_a_swap(
+    finding: SwapFinding, data: Data, given: dict[str, Any], own: bool, rare: bool = False
+) -> Iterator[Advice]:
+    "The steps for a cue that can be swapped. `own` says whether the model that was asked is the user's."
+    given = given | dict.fromkeys(["attribute", "bins", "alignment", "clean_cue"])
+    given["skew"] = _as_skew(finding.cue, data)
+    provided = f"Unless the picture shows a real feature of the class, relying on {finding.cue.name} is a shortcut"
     if not own:
-        yield _step(f"{provided}, see which blocks learn it", "localize", given)
+        yield _step(f"{provided}. See which blocks learn it", "localize", given)
     elif not finding.relied:
         yield _step(
             f"Measure the effect of {finding.cue.name} on your model's answers for the test images", "evaluate", given
@@ -105,8 +108,8 @@ def _for_a_swap(finding: SwapFinding, given: dict[str, Any], own: bool, rare: bo
         yield _step("Unless that is shown to be small, retrain your model to ignore it", "repair", given)
     else:
         if not finding.is_own_look:
-            skew = {"skew": None} if rare else {}
-            yield _step(f"{provided}, retrain your model to ignore it", "repair", given | skew)
+            skew = {"skew": None} if rare and not finding.decides and not finding.cue.put_on else {}
+            yield _step(f"{provided}. Retrain your model to ignore it", "repair", given | skew)
         yield _step("See which blocks learn it", "localize", given)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #b0e20e76
@@ -133,22 +136,34 @@ def _for_a_column(finding: ColumnFinding, given: dict[str, Any], own: bool) -> I
         yield _step("Count its groups", "preview", given | {"skew": "none"})
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #10ae160b
-def _steps(
-    flagged: Sequence[Finding], data: Data, given: dict[str, Any], own: bool, rare: bool = False
-) -> Iterator[Advice]:
+def _steps(summary: Summary, data: Data, given: dict[str, Any], own: bool) -> Iterator[Advice]:
+    "Each step in turn. It is tried only when it is asked for."
     if data.paired:
         yield _step("The data has pairs already. See which blocks learn their cue", "localize", given)
         return
-    if swapped := relied_on(flagged) or [each for each in flagged if isinstance(each, MarkFinding)]:
-        first = swapped[0]
-        skewed = given | dict.fromkeys(["attribute", "bins", "alignment", "clean_cue"])
-        skewed["skew"] = _as_skew(first.cue, data)
-        yield from _for_a_swap(first, skewed, own, rare and not first.decides and not first.cue.put_on)
-    if isinstance(column := data_finding(flagged), ColumnFinding):
-        yield from _for_a_column(column, given, own)
+    if summary.model_first:
+        yield from _for_a_swap(summary.relied[0], data, given, own, rare=summary.groups is not None)
+    if summary.copies and own and not was_training(data, data.test.clean):
+        yield _step("Get the scores to report, which leave the copies out", "evaluate", given | {"drop_copies": None})
+    if summary.copies:
+        copies = counted(data.copies["training"].nunique(), "training image")
+        yield Advice(f"Train without the {copies} in copies.csv, as {flag('drop_copies', True)} does in any command.")
+    if summary.marks and not summary.model_first:
+        yield from _for_a_swap(summary.marks[0], data, given, own)
+    if isinstance(summary.source, ColumnFinding) and not summary.source.is_ignored:
+        yield from _for_a_column(summary.source, given, own)
+    if summary.groups and own and not summary.model_first:
+        text = "If the groups differ in a shortcut, retrain your model with the rare ones drawn more often"
+        yield _step(text, "repair", given | {"skew": None, "remedy": "groups"})
+    off_object = [each for each in summary.close if not each.on_object]
+    if off_object and own and not summary.relied:
+        yield from _for_a_swap(off_object[0], data, given, own)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #9409c950
-def next_steps(findings: Sequence[Finding], data: Data, options: AuditOptions) -> dict[str, Advice]:
+_HEADINGS = "Next", "Then", "Also"
+
+
+def next_steps(summary: Summary, data: Data, options: AuditOptions) -> dict[str, Advice]:
     "The steps by their headings, in the order in which to take them."
     network = {name: value for name, value in options.given.items() if name not in declarations(DataOptions)}
     given, own = {"data": data.options.data} | data.options.given | network, has_trained_model(options)
@@ -159,18 +174,10 @@ def next_steps(findings: Sequence[Finding], data: Data, options: AuditOptions) -
         given[_UNTRAINED] = {name: value for name, value in stated.items() if name not in given} | {
             "model": model_of(options).maker
         }
-    groups = [each for each in findings if isinstance(each, GroupsFinding)]
-    rare = bool(groups) and has_rare_group(sampled_groups(data))
-    tried = list(_steps([each for each in findings if each.flagged], data, given, own, rare))
-    steps = [step for step in tried if not step.obstacle]
-    if own and any(each.weakest for each in groups):
-        kept = {key: value for key, value in given.items() if key in declarations(EvaluateOptions)}
-        kept = {key: value for key, value in kept.items() if key not in ("bins", "alignment")}
-        text = "Score your model on the inferred groups of all test images"
-        steps.append(advise(text, "evaluate", EvaluateOptions, EvaluateOptions(**kept), attribute="found"))
-    if len(data.copies):
-        copies = f"the {data.copies['training'].nunique():,} training images that copies.csv lists"
-        steps.insert(1, Advice(f"Train without {copies}, as {flag('drop_copies', True)} does in any command."))
-    suspect = f"If you suspect a source, put it in a column of a table, and name it with {flag('attribute')}."
-    steps += [step for step in tried if step.obstacle] or [Advice(suspect)] * (not tried)
-    return dict(zip(["Next", "Then", "Also", "Besides", "Further", "Last"], steps))
+    tried = list(itertools.islice(_steps(summary, data, given, own), len(_HEADINGS)))
+    if not tried:
+        point = (
+            f"give a few images of it as {flag('examples')}, or put it in a column and name that as {flag('attribute')}"
+        )
+        return {"Next": Advice(f"Nothing here calls for a repair. If you have a suspect, {point}.")}
+    return dict(zip(_HEADINGS, sorted(tried, key=lambda step: bool(step.obstacle))))

@@ -15,6 +15,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from .browsing import BROWSE, browsing_page
 from shortcutloc.commands.audit.figures import (
     group_name,
     plot_classes,
@@ -22,10 +23,12 @@ from shortcutloc.commands.audit.figures import (
     plot_concepts,
     plot_copies,
     plot_groups,
+    plot_objects,
     plot_swaps,
 )
 from .marks import mark_sections, marks_table
-from .verdict import about_data, about_pull, asked_name, verdict
+from .summary import Summary
+from .verdict import CLOSE_NAMED, about_close, about_data, about_pull, asked_name
 from ...common.messages import flag, some
 from ...cues.concepts import ConceptFinding
 from ...cues.cue import Cue, SwapCue, ValueCue, together
@@ -40,6 +43,7 @@ from ...cues.sample import Sample
 from ...cues.search import Search
 from ...data.pairs import Data
 from ...pages.result import Page, Section, settings_section
+from ...pages.strips import PICKED
 from ...pairs.choices import parse_skews
 from ...runner.reported import Reported
 from ...stats.estimates import Estimate
@@ -144,49 +148,48 @@ def _column_section(finding: ColumnFinding, search: Search, classes: Sequence[st
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #417b3aa4
 def _swap_sections(finding: SwapFinding, search: Search, classes: Sequence[str]) -> dict[str, Section]:
-    "Its swaps if the model relies on it, and images of each class if it has a probe."
+    "Its swaps if the opening names its effect, and images of each class if it is flagged and has a probe."
     cue, sample = finding.cue, search.sample
     sections = {}
-    if finding.relied:
-        texts = [about_reliance(finding, search.model.name)]
+    if finding.relied or finding.came_close:
+        texts = [PICKED, about_reliance(finding, asked_name(search)) if finding.relied else about_close(finding)]
         if finding.reliance:
             texts.append(about_turned(finding.reliance, classes))
-        texts += ["Under each image is its answer.", cue.caution(search)]
+        texts.append(cue.caution(search))
         sections[cue.file_name] = Section("", " ".join(filter(None, texts)), figure=plot_swaps(cue, search, classes))
-    if finding.label is not None:
+    if finding.label is not None and finding.flagged:
         text = f"{about_data(finding, sample, classes)} These images are drawn at random."
         sections[f"{cue.file_name}-classes"] = Section("", text, figure=plot_classes(finding, sample, classes))
     return sections
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #6be58590
-_FINDINGS = 6  # that get a section
+_FINDINGS = 6  # that get a section, beside those that the opening names
 
 
-def _finding_sections(findings: Sequence[Finding], data: Data, search: Search) -> dict[str, Section]:
-    "The sections of the flagged findings, by the names of their figures."
-    sections: dict[str, Section] = {}
-    causes = [each for each in findings if each.flagged and not each.comes_with]
-    for number, finding in enumerate(causes[:_FINDINGS], 1):
-        joined = [each for each in findings if each.comes_with == finding.cue.title]
-        joined = [each for each in joined if not isinstance(each, ConceptFinding)]
-        own = {}
-        if isinstance(finding, CopyFinding):
-            text = "copies.csv lists them. Under each image is its label."
-            own[f"copies-{number}"] = Section("", text, figure=plot_copies(finding, data))
-        elif isinstance(finding, MarkFinding):
-            for each in [finding, *(each for each in joined if isinstance(each, MarkFinding))]:
-                own |= mark_sections(each, search, data.classes)
-        elif isinstance(finding, SwapFinding):
-            own |= _swap_sections(finding, search, data.classes)
-        columns = [each for each in [finding, *joined] if isinstance(each, ColumnFinding)]
-        if columns := [each for each in columns if each is finding or not each.is_indirect]:
-            own[f"column-{number}"] = _column_section(columns[0], search, data.classes)
-        name, first = next(iter(own.items()))
-        names = [each.cue.name for each in joined if each.cue not in finding.cue.parts]
-        same = f" These go together with it: {'; '.join(names)}." if names else ""
-        own[name] = replace(first, title=f"Finding {number}: {finding.cue.name}", text=first.text + same)
-        sections |= own
-    return sections
+def _finding_sections(
+    finding: Finding, number: int, findings: Sequence[Finding], data: Data, search: Search, link: str
+) -> dict[str, Section]:
+    "The sections of one finding and of those that come with it, by the names of their figures."
+    joined = [each for each in findings if each.comes_with == finding.cue.title]
+    joined = [each for each in joined if not isinstance(each, ConceptFinding)]
+    own = {}
+    if isinstance(finding, CopyFinding):
+        text = "copies.csv lists them. Under each image is its label."
+        own[f"copies-{number}"] = Section("", text, figure=plot_copies(finding, data))
+    elif isinstance(finding, MarkFinding):
+        for each in [finding, *(each for each in joined if isinstance(each, MarkFinding))]:
+            own |= mark_sections(each, search, data.classes, link)
+    elif isinstance(finding, SwapFinding):
+        own |= _swap_sections(finding, search, data.classes)
+    columns = [each for each in [finding, *joined] if isinstance(each, ColumnFinding)]
+    if columns := [each for each in columns if each is finding or not each.is_indirect]:
+        own[f"column-{number}"] = _column_section(columns[0], search, data.classes)
+    name, first = next(iter(own.items()))
+    names = [each.cue.name for each in joined if each.cue not in finding.cue.parts]
+    same = f" These are not shown to count apart from it: {'; '.join(names)}." if names else ""
+    kind = "Flagged" if finding.flagged else "Came close"
+    own[name] = replace(first, title=f"{kind}: {finding.cue.name}", text=first.text + same)
+    return own
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #dc8aea22
 _GUESSED = " The words in quotes are a model's suggestions, so go by the images."
@@ -205,29 +208,34 @@ def _concept_sections(findings: Sequence[Finding], classes: Sequence[str]) -> di
     return {"concepts": Section("What the model responds to", text, figure=plot_concepts(concepts, classes))}
 
 
-def _group_sections(findings: Sequence[Finding], classes: Sequence[str]) -> dict[str, Section]:
+_ALL_GROUPS = 9  # rows. With more, the table has only the groups that the figure shows
+
+
+def _group_sections(findings: Sequence[Finding], classes: Sequence[str], link: str) -> dict[str, Section]:
     found = next((each for each in findings if isinstance(each, GroupsFinding)), None)
     if found is None or not found.weakest:
         return {}
-    shown = (
-        found.groups if len(found.groups) <= 9 else {g[:2]: g for pair in found.weakest for g in pair[::-1]}.values()
-    )
-    rows = [(group_name(g, classes), g.training, g.tested, _cell(g.accuracy)) for g in shown]
-    table = pd.DataFrame(
-        rows, columns=["Group", "Sampled from training", f"From the {found.split} split", "Accuracy on those"]
-    )
+    rows = []
+    for group in found.groups if len(found.groups) <= _ALL_GROUPS else found.shown:
+        row = {"Images": group_name(group, classes), "Sampled from training": f"{group.training:,}"}
+        row["Share of the class"] = f"{found.share(group):.0%}"
+        if not found.seen:
+            row |= {f"From the {found.split} split": f"{group.tested:,}", "Accuracy on those": _cell(group.accuracy)}
+        rows.append(row)
+    table = pd.DataFrame(rows)
     text = (
-        "A sample that is even in the classes was sorted by the class that each image looks like at first sight. "
-        f"inferred.csv lists it, and {flag('attribute', 'found')} sorts all images. The rare "
-        "groups are where a model is likely to be weak. That is no proof of a shortcut: without one, they are simply "
-        "the hard images. The accuracy is too high if your model has trained on these images."
+        "Each row has the clearest images of one class in one group. A model is likely to be weak where a class is "
+        "rare in a group. That is no proof of a shortcut: without one, those are simply the hard images. "
+        f"inferred.csv lists the images that were sorted, and {flag('attribute', 'found')} sorts all."
     )
+    if found.seen:
+        text += " No accuracy is given, since the data has no split that your model is sure not to have trained on."
     if any(group.words for group in found.groups):
         text += _GUESSED
-    return {"groups": Section("Inferred groups", text, table, plot_groups(found, classes))}
+    return {"groups": Section("Inferred groups", text, table, plot_groups(found, classes), link=link)}
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #623ce36c
-_FIGURES = ["background", "concepts", "groups", "maps", "failures"]
+_FIGURES = ["background", "objects", "concepts", "groups", "maps", "failures"]
 _FIGURES += [part + more for part in ("region", "border", "palette", "grain") for more in ("", "-classes")]
 _FIGURES += [f"mark-{number + 1}{more}" for number in range(MOST_MARKS) for more in ("", "-flips")] + ["marks-flips"]
 _FIGURES += [f"{kind}-{number + 1}" for kind in ("copies", "column") for number in range(_FINDINGS)]
@@ -238,7 +246,7 @@ class Audit(Reported):
     "The result of `audit`."
 
     _command = "audit"
-    _names = "findings.csv copies.csv inferred.csv cues.csv " + " ".join(f"{name}.png" for name in _FIGURES)
+    _names = "findings.csv copies.csv inferred.csv cues.csv browse.html " + " ".join(f"{name}.png" for name in _FIGURES)
     findings: pd.DataFrame  # a row for each cue that was tested, strongest first
     verdict: str
 
@@ -259,48 +267,86 @@ class Audit(Reported):
         return cls(files["findings.csv"], " ".join(page.lead.values()), _content=page, _contents=files)
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #31c6b111
+def _single_marks(findings: Sequence[Finding]) -> list[MarkFinding]:
+    "The findings of one mark each, by their numbers."
+    marks = [each for each in findings if isinstance(each, MarkFinding) and isinstance(each.cue, Mark)]
+    return sorted(marks, key=lambda each: each.cue.title)
+
+
 def _copy_table(data: Data) -> pd.DataFrame:
     return data.copies.assign(**{side: data.copies[side].map(data.listing.name) for side in ("held_out", "training")})
 
 # %% ../../../nbs/api/commands/audit/result.ipynb #c5dbfad6
+def _sections(
+    summary: Summary, findings: Sequence[Finding], data: Data, search: Search, link: str
+) -> dict[str, Section]:
+    "The sections with figures, by the names of those. The first shows what the opening starts with."
+    causes = [each for each in findings if each.flagged and not each.comes_with]
+    numbers = {each: number for number, each in enumerate(causes, 1)}
+    source = [each for each in causes if summary.source and each.cue.title == summary.source.comes_with]
+    faults = [*summary.copies, *(each for each in causes if isinstance(each, MarkFinding)), summary.source, *source]
+    named = [*summary.relied, *faults] if summary.model_first else [*faults, *summary.relied]
+    in_order = [each for each in [*named, *causes[:_FINDINGS]] if each in numbers] + list(summary.close[:CLOSE_NAMED])
+    groups = _group_sections(findings, data.classes, link)
+    sections = dict(groups) if summary.groups_first else {}
+    for finding in dict.fromkeys(in_order):
+        sections |= _finding_sections(finding, numbers.get(finding, 0), findings, data, search, link)
+    for mark in _single_marks(findings):
+        if mark.cue.file_name not in sections:
+            sections |= mark_sections(mark, search, data.classes, link)
+    if search.has_objects and not data.paired:
+        text = "The rest of each image is its background. An effect that lies within the outline is on the object."
+        sections["objects"] = Section("What counts as the object", text, figure=plot_objects(search.sample))
+    return sections | groups | _concept_sections(findings, data.classes)
+
+# %% ../../../nbs/api/commands/audit/result.ipynb #2c8bb17e
+def _sets_to_browse(findings: Sequence[Finding], marks: pd.DataFrame, data: Data) -> dict[str, np.ndarray]:
+    "The rows of each set's images by its name, the clearest first. `marks` is the table of `cues.csv`, by row."
+    sets = {}
+    for finding in _single_marks(findings):
+        scores = marks[f"{finding.cue.title} score"][marks[finding.cue.title] == 1]
+        sets[finding.cue.title] = scores.sort_values(ascending=False, kind="stable").index.to_numpy()
+    for each in findings:
+        if isinstance(each, GroupsFinding):
+            sets |= {group_name(group, data.classes): group.examples.rows for group in each.groups}
+    return sets
+
+# %% ../../../nbs/api/commands/audit/result.ipynb #fb0296db
 _CAUTION = (
-    "A real feature of the class can be flagged too: look at the images. A difference of source that is spread over "
-    "the image cannot be swapped, and shows only in a column, a file property or the groups."
+    "A real feature of the class can be flagged too: look at the images. Effects are measured on training images, "
+    "which a model may know by heart, so they can be larger on new ones."
 )
-_SENTENCES = 4  # of the opening, before the next step
 
 
 def audit_result(
     data: Data,
     search: Search,
     findings: Sequence[Finding],
+    summary: Summary,
     page: Page,
     maps: Mapping[str, Section],
     files: Mapping[str, Any],
+    with_images: bool = True,
 ) -> Audit:
-    "The result for `findings` by their cause. It completes a `page` with the copies, the warnings and what was tested."
+    "The result for `findings` by their cause. It completes a `page` with the opening, and with what was tested."
     classes = data.classes
-    lead = page.lead | {"Verdict": verdict(findings, search, classes, _SENTENCES - len(page.lead))}
-    shown = _finding_sections(findings, data, search)
-    marks = [each for each in findings if isinstance(each, MarkFinding) and isinstance(each.cue, Mark)]
-    marks.sort(key=lambda each: each.cue.title)
-    for each in marks:
-        if each.cue.file_name not in shown:
-            shown |= mark_sections(each, search, classes)
-    shown |= _concept_sections(findings, classes)
-    shown |= _group_sections(findings, classes) | dict(maps)
+    marks = marks_table([cast(Mark, each.cue) for each in _single_marks(findings)], data, search.sample)
+    sets = _sets_to_browse(findings, marks, data) if with_images else {}
+    shown = _sections(summary, findings, data, search, BROWSE if sets else "") | dict(maps)
     saved = _saved_cues(findings)
     contents = {"findings.csv": pd.DataFrame([_row(each, classes, saved) for each in findings])}
     contents |= {f"{name}.png": section.figure for name, section in shown.items() if section.figure} | dict(files)
     if len(data.copies):
         contents["copies.csv"] = _copy_table(data)
-    if marks:
-        contents["cues.csv"] = marks_table([cast(Mark, each.cue) for each in marks], data, search.sample)
+    if len(marks):
+        contents["cues.csv"] = marks.reset_index(drop=True)
+    if sets:
+        contents[BROWSE] = browsing_page(data, sets)
     contents["findings.tex"] = _table(findings, classes)
     contents |= {_cue_path(name): cue_bytes(cue) for name, cue in saved.items()}
     about = dict(page.about)
     if saved:
         about["Saved"] = f"Any command takes one of these files as its {flag('skew')}: {some(map(_cue_path, saved))}."
     tables = [Section("All tests", table=contents["findings.tex"]), settings_section(data.settings, data.notes)]
-    page = replace(page, lead=lead, sections=[*shown.values(), *tables], about=about | {"Caution": _CAUTION})
-    return Audit._of(replace(page, manual="finding"), contents)
+    page = replace(page, sections=[*shown.values(), *tables], about=about | {"Caution": _CAUTION})
+    return Audit._of(replace(page, manual="finding", brief=True), contents)

@@ -10,20 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from .marks import about_marks
-from ...cues.finding import Finding, SwapFinding, capital, relied_on
-from ...cues.first_finding import first_of
+from .summary import Summary
+from ...common.messages import some
+from ...cues.finding import Finding, SwapFinding, about_reliance, capital, in_points
+from ...cues.first_finding import about_no_reliance
 from ...cues.kinds.column import LEAST_PULL, MOST_LEVELS, ColumnFinding
-from ...cues.kinds.groups import GroupsFinding
+from ...cues.kinds.groups import GroupsFinding, group_title
 from ...cues.sample import Sample
 from ...cues.search import Search
+from ...stats.estimates import SMALL_RELIANCE
 
 # %% auto #0
-__all__ = ['about_data', 'asked_name', 'about_pull', 'data_finding', 'verdict']
-
-# %% ../../../nbs/api/commands/audit/verdict.ipynb #8f636e39
-def _no_reliance(search: Search) -> str:
-    "The sentence for a model that relies on none of the cues."
-    return f"{first_of([], search).evidence[:-1]}, which does not rule a shortcut out."
+__all__ = ['CLOSE_NAMED', 'about_data', 'asked_name', 'about_pull', 'about_close', 'opening']
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #48d7e932
 def _contrast(finding: ColumnFinding, sample: Sample, name: str) -> str:
@@ -59,52 +57,96 @@ def about_pull(finding: ColumnFinding, classes: Sequence[str], who: str = "the m
     if pull.low > LEAST_PULL or pull.high < 1 - LEAST_PULL:
         moves = "rises with it" if pull.mean > 0.5 else "moves against it"
         return f"{capital(who)} relies on that, or on something that comes with it: {score} {moves} ({area})."
-    if pull.high < LEAST_PULL and pull.low > 1 - LEAST_PULL:
+    if finding.is_ignored:
         return f"{capital(who)} shows little or no reliance on that: {score} hardly moves with it ({area})."
     return f"There is not enough data to tell whether {who} relies on that ({area})."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #793048f6
-def _about_scenes(findings: Sequence[Finding], classes: Sequence[str]) -> str:
-    groups = [group for each in findings if isinstance(each, GroupsFinding) for group in each.groups]
-    parts = []
-    for usual in (group for group in groups if group.like == group.label and group.words):
-        share = usual.training / sum(group.training for group in groups if group.label == usual.label)
-        parts.append(f"{share:.0%} of class {classes[usual.label]} is of a kind like “{', '.join(usual.words)}”")
-    return f"In a sample of the training images, {', and '.join(parts)} (words that a model suggests)." if parts else ""
-
-
-def _about_groups(findings: Sequence[Finding], classes: Sequence[str], who: str) -> str:
-    for rare, usual in (pair for each in findings if isinstance(each, GroupsFinding) for pair in each.weakest):
-        if rare.accuracy.high < usual.accuracy.low:
-            words = f" (perhaps “{', '.join(rare.words)}”)" if rare.words else ""
-            which = f"images of {classes[rare.label]} that look like those of {classes[rare.like]}{words}"
-            rates = f"{rare.accuracy.mean:.0%} of {rare.tested:,} right, against {usual.accuracy.mean:.0%} of the usual"
-            return f"{capital(who)} is weak on {which}, with {rates} ones, though that alone proves no shortcut."
-    return ""
+def _about_groups(finding: GroupsFinding, classes: Sequence[str], who: str) -> str:
+    "Sentences on how the classes fall into the groups, and on a rare one in which the model is shown to be weak."
+    shares = [
+        f"{finding.share(each):.0%} of class {classes[each.label]} is in {group_title(each.like)}"
+        for each in finding.most_usual
+    ]
+    sentences = [f"Sorted by how they look, the images part by class: {', and '.join(shares)}."]
+    rare, common = finding.weakest[0]
+    if rare.accuracy.high < common.accuracy.low:
+        rates = f"{rare.accuracy.mean:.1%} of {rare.tested:,} right in {group_title(rare.like)}"
+        against = f"{common.accuracy.mean:.1%} in {group_title(common.like)}"
+        sentences.append(f"Of class {classes[rare.label]}, {who} gets {rates}, against {against}.")
+    return " ".join(sentences)
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #3b4f34e7
-def data_finding(findings: Sequence[Finding]) -> Finding | None:
-    "The flagged finding that says most about what is wrong with the data."
-    columns = [each for each in findings if isinstance(each, ColumnFinding) and each.flagged]
-    if columns := [each for each in columns if not (each.is_indirect and each.comes_with)]:
-        return min(columns, key=lambda each: (each.is_of_files, each.is_indirect))
-    swaps = (each for each in findings if isinstance(each, SwapFinding) and each.flagged and not each.cue.put_on)
-    return next((each for each in swaps if not each.relied and not each.comes_with), None)
+_JUDGE = "If the groups differ in something that should not decide the class, a model can use it as a shortcut."
+
+
+def _about_the_data(summary: Summary, search: Search, classes: Sequence[str], copies: str) -> str:
+    "What is wrong with the data. `copies` is the sentence on those, if there are any."
+    sentences = [about_marks(summary.marks, classes)]
+    if summary.source:
+        sentences.append(about_data(summary.source, search.sample, classes))
+    if isinstance(summary.source, ColumnFinding):
+        sentences.append(about_pull(summary.source, classes, asked_name(search)))
+    if summary.groups and not summary.has_fault:
+        sentences.append(_about_groups(summary.groups, classes, asked_name(search)))
+    if summary.groups_first:
+        sentences.append(_JUDGE)
+    if summary.copies:
+        sentences.insert(0, copies)
+    elif any(sentences):
+        sentences.append(copies)
+    else:
+        sentences = ["Nothing in it is flagged.", copies]
+    return " ".join(filter(None, sentences))
+
+# %% ../../../nbs/api/commands/audit/verdict.ipynb #733e4d84
+def _about_the_model(summary: Summary, search: Search) -> str:
+    "What the model that was asked relies on."
+    model = search.model.name if search.model.network is None else "your model"
+    if search.obstacle:
+        return f"No part of the image was tested, since {search.obstacle}, which does not rule a shortcut out."
+    if not summary.relied:
+        return about_no_reliance(search, model)
+    first, *others = summary.relied
+    sentences = [about_reliance(first, model, others)]
+    if summary.may_be_real:
+        sentences.append(
+            f"But {first.cue.name} may be a real feature here: it is not shown to mislead in a rare group."
+        )
+    elif first.is_own_look:
+        sentences.append("That is how the object itself looks, and so probably a real feature.")
+    return " ".join(sentences)
+
+# %% ../../../nbs/api/commands/audit/verdict.ipynb #de60cd2a
+CLOSE_NAMED = 2  # the table has the others
+
+
+def about_close(finding: SwapFinding) -> str:
+    "A sentence on an effect for which the model is not said to rely on the cue, and on why not."
+    cost = f"Swapping {finding.cue.name} costs {in_points(finding.effect)}"
+    if finding.on_object:
+        return f"{cost}, but that lies on the object, where the real features are."
+    return f"{cost}, which is not shown to be over the bar of {100 * SMALL_RELIANCE:.0f}."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #1e559133
-def verdict(findings: Sequence[Finding], search: Search, classes: Sequence[str], most: int = 4) -> str:
-    "At `most` so many sentences, from the findings by their cause."
-    sentences = []
-    if source := data_finding(findings):
-        sentences.append(about_data(source, search.sample, classes))
-    if isinstance(source, ColumnFinding):
-        sentences.append(about_pull(source, classes, asked_name(search)))
-    marks = about_marks(findings, classes)
-    if relied_on(findings):
-        sentences = [first_of(findings, search).evidence, marks, *sentences, _about_scenes(findings, classes)]
-    elif marks:
-        sentences = [marks, _no_reliance(search), *sentences]
-    else:
-        sentences.append(_no_reliance(search))
-    sentences.append(_about_groups(findings, classes, asked_name(search)))
-    return " ".join([sentence for sentence in sentences if sentence][:most])
+_ALWAYS_UNTESTED = "Any cue that cannot be swapped and that no column names, such as a scanner's signature."
+
+
+def opening(
+    summary: Summary, search: Search, classes: Sequence[str], copies: str = "", left_out: str = ""
+) -> dict[str, str]:
+    "The report's first sentences, by their headings. `left_out` says which tests could not be made."
+    model = {"The model": _about_the_model(summary, search)}
+    data = {"The data": _about_the_data(summary, search, classes, copies)}
+    data_first = not summary.model_first and (summary.has_fault or summary.groups_first)
+    lead = data | model if data_first else model | data
+    if summary.close:
+        sentences = [about_close(each) for each in summary.close[:CLOSE_NAMED]]
+        if further := summary.close[CLOSE_NAMED:]:
+            sentences.append(f"The table of all tests also has {some(each.cue.name for each in further)}.")
+        lead["Came close"] = " ".join(sentences)
+    elif search.trials:
+        lead["Came close"] = (
+            f"Nothing. The bar is an effect that is shown to be over {100 * SMALL_RELIANCE:.0f} points."
+        )
+    return lead | {"Not tested": f"{left_out} {_ALWAYS_UNTESTED}".strip()}

@@ -19,13 +19,13 @@ from torch import nn
 
 from ..audit.command import audit
 from .options import BenchOptions
-from ..repair.images import was_training
 from ...common.messages import InputError, flag, progress
 from ...cues.marks.patches import why_no_marks
 from ...data.kept import cache_folder
 from ...options.data import DataOptions
 from ...options.training import SettingOptions
 from ...runner.inputs import data_for
+from ...runner.scoring import was_training
 from ...runner.setup import Setup
 from ...training.fast.reference_trainers import PlainTraining
 from ...training.loop import Batches
@@ -71,18 +71,18 @@ def time_audit(options: BenchOptions) -> list[dict[str, Any]]:
     "A row each for the fine-tuning, the audit, and the same audit again."
     if options.data is None:
         raise InputError(f"{flag('audit', True)} needs your data.")
-    given = options.part(DataOptions).given | {"size": options.size, "device": options.device}
+    given: dict[str, Any] = options.part(DataOptions).given | {"size": options.size, "device": options.device}
     why_no_marks(data_for(options.part(DataOptions), as_found=True, lazy=True).train.skewed)  # fetches the encoders
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        training = options.part(SettingOptions).given | given | {"cache": Path(folder, "training")}
+        training: dict[str, Any] = options.part(SettingOptions).given | given | {"cache": Path(folder, "training")}
         training |= {"model": options.model, "batch_size": options.batch_size}
         network, first = _timed("fine-tuning", lambda: _fine_tuned(SettingOptions(**training)))
         cache = cache_folder(Path(folder, "cache"))
         (cache / "encoder").symlink_to(cache_folder(options.cache) / "encoder")
 
+        given |= {"model": network, "cache": cache, "store": Path(folder, "store")}
+
         def audited() -> None:
-            audit(**given | {"model": network, "cache": cache, "store": Path(folder, "store")}).save(
-                Path(folder, "out")
-            )
+            audit(**given).save(Path(folder, "out"))
 
         return [first, *(_timed(name, audited)[1] for name in ("audit", "the same audit again"))]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,29 +17,37 @@ from scipy.special import expit, softmax
 from torch import nn
 
 from ..audit.options import AuditOptions
-from .comparison import comparison_page, model_row, short_names
-from .figures import confusion_section, confusion_table, plot_scores, reliance_section
+from .comparison import comparison_page, model_row, reported_row, short_names
+from shortcutloc.commands.evaluate.figures import (
+    confusion_section,
+    confusion_table,
+    plot_inferred,
+    plot_pairs,
+    plot_scores,
+    reliance_section,
+)
 from .options import EvaluateOptions
 from shortcutloc.commands.evaluate.verdict import (
+    about_accuracy,
     about_groups,
     about_limit,
     about_model,
-    evaluation_lead,
     evaluation_verdict,
     group_names,
     has_cue,
     reliance_table,
     scored_images,
 )
+from ..repair.options import RepairOptions
 from ...common.messages import InputError, flag, some
 from ...cues.cue import Cue
 from ...data.catalogue import find_data
-from ...data.pairs import Data
+from ...data.pairs import Data, Images
 from ...data.selection import select
 from ...options.declaring import takes
 from ...pages.advice import Advice, advise, spelled_out
 from ...pages.result import Page, Section, settings_section
-from ...pages.strips import plot_failures
+from ...pages.strips import PICKED, plot_failures
 from ...pages.tables import readable
 from shortcutloc.runner.inputs import (
     data_for,
@@ -56,15 +64,18 @@ from ...runner.reported import Reported
 from shortcutloc.runner.scoring import (
     about_copies,
     clusters_of,
+    cue_name,
     grouped_images,
     has_no_copy,
-    predict_tests,
     reliance_of,
-    score_network,
+    scored_part,
+    value_name,
 )
 from ...stats.contributions import percent
-from ...stats.scores import group_rates, set_rates
-from ...training.evaluation import finite
+from ...stats.estimates import Outcome
+from ...stats.reliance import Reliance
+from ...stats.scores import group_rates, group_scores, group_table, set_rates
+from ...training.evaluation import finite, predict
 from ...training.hardware import pick_device
 
 # %% auto #0
@@ -79,7 +90,7 @@ class Evaluation(Reported):
     "The result of `evaluate`."
 
     _command = "evaluate"
-    _names = " ".join(f"{name}.csv" for name in _TABLES) + " scores.png failures.png no_copies.tex"
+    _names = " ".join(f"{name}.csv" for name in _TABLES) + " scores.png failures.png pairs.png inferred.png"
 
     scores: pd.DataFrame  # a row for each test set
     groups: pd.DataFrame  # a row for each class and attribute
@@ -100,21 +111,40 @@ class Evaluation(Reported):
         return cls(**tables, _content=page, _contents=files)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #8d2038da
+def _test_sets(data: Data) -> dict[str, Images]:
+    "Every set that is scored, by name."
+    sets = dict(data.test_sets)
+    if data.cue:
+        sets["untouched"] = replace(data.test.clean, paint=None)
+    elif data.settings.skew.only_sampled:
+        sets["whole"] = data.whole_test
+    return sets
+
+# %% ../../../nbs/api/commands/evaluate/command.ipynb #34986318
 def _by_test_set(data: Data, outputs: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    sets = zip(data.test_sets.items(), clusters_of(data, list(data.test_sets.values())))
-    table = pd.DataFrame(
-        [{"test_set": name} | set_rates(outputs[name], each.labels, clusters) for (name, each), clusters in sets]
-    )
-    return _led_by(table, "test_set", "accuracy", "auc")
+    "A row for each test set."
+    rows = []
+    for name, images in _test_sets(data).items():
+        part = scored_part(data, images)
+        (clusters,) = clusters_of(data, [images[part]])
+        rows.append({"test_set": name} | set_rates(outputs[name][part], images.labels[part], clusters))
+    return _led_by(pd.DataFrame(rows), "test_set", "accuracy", "auc")
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #91923518
 def _led_by(table: pd.DataFrame, *first: str) -> pd.DataFrame:
     return table[[*first, *table.columns.drop(list(first))]]
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #974ad30b
+def _grouped(data: Data, outputs: Mapping[str, np.ndarray]) -> tuple[Images, np.ndarray]:
+    "The images that count in the groups, and the outputs for them."
+    images, scores = grouped_images(data, outputs)
+    part = scored_part(data, images)
+    return images[part], scores[part]
+
+
 def _by_group(data: Data, outputs: Mapping[str, np.ndarray]) -> tuple[pd.DataFrame, pd.DataFrame]:
     "A table of the groups, and one of the attribute's values."
-    images, scores = grouped_images(data, outputs)
+    images, scores = _grouped(data, outputs)
     (clusters,), groups, values = clusters_of(data, [images]), {}, []
     for attribute in np.unique(images.attributes):
         name, rows = [*data.attributes, "none"][attribute], images.attributes == attribute
@@ -128,7 +158,7 @@ def _by_group(data: Data, outputs: Mapping[str, np.ndarray]) -> tuple[pd.DataFra
 def _predictions(data: Data, outputs: Mapping[str, np.ndarray]) -> pd.DataFrame:
     tables, listing = [], data.listing.table
     for name, scores in outputs.items():
-        images = data.whole_test if name == "whole" else data.test_sets[name]
+        images = _test_sets(data)[name]
         table = data.describe(images).drop(columns="unit").assign(test_set=name)
         if "group" in listing:
             table["group"] = listing["group"].reindex(images.rows).to_numpy()
@@ -144,28 +174,44 @@ def _readable(table: pd.DataFrame) -> pd.DataFrame:
     return readable(table.filter(names).join(table.filter(regex="^(accuracy|auc|sensitivity|specificity)")))
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #78255cac
+_MOST_ROWS = 24  # of a table in a notebook
+
+
 def _sections(
-    data: Data, network: nn.Module, untouched: np.ndarray, tables: Mapping[str, pd.DataFrame]
+    data: Data, network: nn.Module, outputs: Mapping[str, np.ndarray], real: str, tables: Mapping[str, pd.DataFrame]
 ) -> dict[str, Section]:
+    "The sections by the names of their files. `real` names the test set whose accuracy is reported."
     groups, values = tables["groups.csv"], tables["attributes.csv"]
     names = group_names(data, groups)
-    sections = {"scores.png": Section("Accuracy by group", figure=plot_scores(names, groups, "accuracy"))}
-    if failures := plot_failures(network, data.whole_test, untouched, data.classes):
-        among = f"The most confident mistakes among {scored_images(data)}."
-        sections["failures.png"] = Section("Worst failures", among, figure=failures)
+    sections = {}
+    if data.paired and not data.settings.skew.sampled:
+        sections["pairs.png"] = Section("The same images, with two cues", PICKED, figure=plot_pairs(data, outputs))
+    if data.inferred and not data.paired:
+        sections["inferred.png"] = Section("Inferred groups", "Their clearest images.", figure=plot_inferred(data))
+    title = "Accuracy by group" if data.attributes else "Accuracy by class"
+    sections["scores.png"] = Section(title, figure=plot_scores(names, groups, "accuracy"))
+    images = _test_sets(data)[real]
+    part = scored_part(data, images)
+    among = scored_images(data, images)
+    if failures := plot_failures(network, images[part], outputs[real][part], data.classes):
+        sections["failures.png"] = Section("Worst failures", f"The surest mistakes among {among}.", figure=failures)
     if "turned" in tables["reliance.csv"]:
         sections["reliance.tex"] = reliance_section(tables["reliance.csv"])
     sections["scores.tex"] = Section("Test sets, with 95% intervals", table=_readable(tables["scores.csv"]))
-    sections["confusion.tex"] = confusion_section(tables["confusion.csv"], data.classes, scored_images(data))
+    sections["confusion.tex"] = confusion_section(tables["confusion.csv"], data.classes, among)
     if data.attributes:
-        sections["attributes.tex"] = Section("By attribute", table=_readable(values), detail=len(values) > 24)
-    against = "Each class is scored against the others with the same attribute."
-    return sections | {"groups.tex": Section("Groups", against, _readable(groups), detail=len(groups) > 24)}
+        values = values.assign(attribute=[value_name(data, value) for value in values["attribute"]])
+        sections["attributes.tex"] = Section("By attribute", table=_readable(values), detail=len(values) > _MOST_ROWS)
+    accuracies = readable(groups.filter(regex="^(images|accuracy)"))
+    accuracies.insert(0, "Group", names)
+    return sections | {"groups.tex": Section("Groups", table=accuracies, detail=len(groups) > _MOST_ROWS)}
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #2db56abf
 def _evaluation(
+    name: str,
     data: Data,
     lead: dict[str, str],
+    more: dict[str, str],
     warned: list[str],
     sections: Mapping[str, Section],
     tables: Mapping[str, pd.DataFrame],
@@ -173,28 +219,52 @@ def _evaluation(
     shown = [*sections.values(), settings_section(data.settings)]
     files = {name: each for name, each in tables.items() if len(each)}
     files |= {name: each.figure or each.table for name, each in sections.items()}
-    return Evaluation._of(Page(f"Evaluation on {data.settings.data}", lead, warned, shown, manual="finding"), files)
+    title = f"Evaluation of {name} on the data “{data.settings.data}”"
+    more = {heading: text for heading, text in more.items() if text}
+    return Evaluation._of(Page(title, lead, warned, shown, manual="finding", brief=True, more=more), files)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #dc7a2841
-def _one_label(name: str, data: Data, network: nn.Sequential, about: dict[str, str], limit: float | None) -> Evaluation:
+def _as_in_training(data: Data, outputs: Mapping[str, np.ndarray]) -> str:
+    "A sentence on the accuracy with the groups weighted as in training. Empty if that is not known, or says nothing."
+    images, scores = _grouped(data, outputs)
+    train = data.train.skewed
+    found = group_scores(group_table(scores, images.labels, images.attributes), train.labels, train.attributes)
+    if np.isnan(found["train_weighted_accuracy"]) or not data.attributes:
+        return ""
+    return f"With the groups weighted as in training, the accuracy is {percent(found['train_weighted_accuracy'])}."
+
+# %% ../../../nbs/api/commands/evaluate/command.ipynb #dcefa14f
+def _one_label(
+    name: str, data: Data, network: nn.Sequential, about: dict[str, str], limit: float | None
+) -> tuple[Evaluation, Reliance | None]:
     "The evaluation of a model of classes, or of one finding. `limit` is the option `max_reliance`."
-    outputs = {test: finite(each) for test, each in predict_tests(network, data).items()}
-    (groups, values), (found, _) = _by_group(data, outputs), score_network(data, outputs)
-    untouched = outputs.get("whole", next(iter(outputs.values())))
+    sets = _test_sets(data)
+    outputs = {test: finite(predict(network, images)) for test, images in sets.items()}
+    real = next(test for test in ("untouched", "whole", "clean", "test") if test in sets)
+    said = outputs[real].argmax(1)
+    part = scored_part(data, sets[real])
+    groups, values = _by_group(data, outputs)
+    reliance = reliance_of(data, outputs) if has_cue(data) else None
     tables = {"scores.csv": _by_test_set(data, outputs), "groups.csv": groups, "attributes.csv": values}
     tables["predictions.csv"] = _predictions(data, outputs)
-    tables["confusion.csv"] = confusion_table(data.whole_test.labels, untouched.argmax(1), data.classes)
-    warned = ["The model predicts one class only on a test set."] if found["one_class"] else []
+    tables["confusion.csv"] = confusion_table(sets[real].labels[part], said[part], data.classes)
+    tables["reliance.csv"] = reliance_table(reliance, data.classes)
+
+    warned = []
+    if any(len(set(scores.argmax(1))) == 1 for scores in outputs.values()):
+        warned.append("The model predicts one class only on a test set.")
     if data.paired and data.confounded:
         warned.append("Class and attribute are wholly confounded in this data. The verdict is on the skew's cue alone.")
-    reliance = reliance_of(data, outputs) if has_cue(data) else None
-    tables["reliance.csv"] = reliance_table(reliance, data.classes)
-    lead = evaluation_lead(name, data, untouched, evaluation_verdict(data, reliance), about_groups(data, groups, found))
+    lead = {"Accuracy": about_accuracy(data, sets[real], said), "Verdict": evaluation_verdict(data, reliance)}
+    lead |= about_groups(data, groups)
     if limit is not None:
         lead = about_limit(reliance, limit) | lead
         passed = pd.DataFrame({"passed": [bool(reliance and reliance.is_under(limit / 100))]})
         tables["reliance.csv"] = pd.concat([tables["reliance.csv"], passed], axis=1)
-    return _evaluation(data, lead | about, warned, _sections(data, network, untouched, tables), tables)
+    more = {"Copies": about_copies(data, sets[real], said)}
+    more["Data"] = " ".join([*data.notes, _as_in_training(data, outputs)]).strip()
+    sections = _sections(data, network, outputs, real, tables)
+    return _evaluation(name, data, lead, more | about, warned, sections, tables), reliance
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #4e4e9886
 def _finding_rows(
@@ -215,37 +285,52 @@ def _all_findings(name: str, data: Data, network: nn.Sequential, about: dict[str
     test = data.test.clean
     outputs, truth, free = finding_scores(network, data, test), true_findings(data, test), has_no_copy(data, test)
     rows_of = partial(_finding_rows, outputs, truth, clusters_of(data, [test])[0])
-    scores = rows_of(free | True).assign(test_set="test")
-    present = [(data.attributes[value], test.attributes == value) for value in np.unique(test.attributes) if value >= 0]
+    part = scored_part(data, test)
+    scores = rows_of(part).assign(test_set="test")
+    given = np.unique(test.attributes[part & (test.attributes >= 0)])
+    present = [(data.attributes[value], part & (test.attributes == value)) for value in given]
     values = pd.concat([rows_of(rows).assign(attribute=value) for value, rows in present] or [pd.DataFrame()])
     figure = plot_scores(scores["finding"], scores.reindex(columns=["images", "auc", "auc_low", "auc_high"]), "auc")
     sections = {"scores.png": Section("AUC by finding", figure=figure)}
     sections["scores.tex"] = Section("Findings, with 95% intervals", table=_readable(scores.drop(columns="test_set")))
-    if free.any() and not free.all():
-        sections["no_copies.tex"] = Section("On the images with no copy in training", table=_readable(rows_of(free)))
     if len(values := values.reset_index(drop=True)):
         sections["attributes.tex"] = Section("By attribute", table=_readable(values), detail=len(values) > 24)
     listed = data.describe(test).filter(["file", "attribute"]).assign(test_set="test", has_copy=~free, **truth)
     listed = listed.assign(**{f"p_{finding}": expit(each[:, 1]) for finding, each in outputs.items()})
-    lead = {"Copies": about_copies(data), "Verdict": f"Each of {len(outputs)} findings is scored on its own. {pick}"}
-    lead = {heading: text for heading, text in lead.items() if text} | {
-        "Scored": f"The model is {name}, on {len(test):,} test images."
-    }
+    lead = {"Scores": f"Report each finding's AUC, which is on {scored_images(data, test)}."}
+    if not free.any():
+        lead = {"Scores": "Report none: every test image has a copy in training."}
+    lead["Verdict"] = f"Each of {len(outputs)} findings is scored on its own. {pick}"
     absent = [finding for finding in outputs if finding not in truth]
     warned = [f"No image of the data has {some(absent, 20)}, so there is no score. Check the spelling."] * bool(absent)
     tables = {"scores.csv": scores, "attributes.csv": values, "predictions.csv": listed}
-    return _evaluation(data, lead | about, warned, sections, tables)
+    return _evaluation(name, data, lead, {"Copies": about_copies(data)} | about, warned, sections, tables)
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #66135e94
-def _next_step(data: Data, options: EvaluateOptions) -> dict[str, Advice]:
-    if data.paired or data.attributes or data.stated.outputs:
-        return {}
+def _can_train(data: Data) -> bool:
+    "Whether the data can be split for a command that needs training images."
     try:
         with warnings.catch_warnings(action="ignore"):
             select(find_data(data.options).listing, data.options, [], card=data.stated)
     except InputError:
+        return False
+    return True
+
+# %% ../../../nbs/api/commands/evaluate/command.ipynb #5ed49876
+def _next_step(data: Data, options: EvaluateOptions, reliance: Reliance | None) -> dict[str, Advice]:
+    "One step, or none for a multi-label model with no finding picked."
+    if data.stated.outputs and not picked_finding(data.stated.outputs, data.options):
         return {}
-    return {"Next": advise("Look for what the model relies on", "audit", AuditOptions, options)}
+    if reliance and reliance.outcome is Outcome.SHOWN:
+        text = f"Unless {cue_name(data)} is a real feature of the class, retrain the model to ignore it"
+        if data.listing.table["split"].nunique() > 1 and not data.confounded and not data.settings.skew.sampled:
+            return {"Next": advise(text, "repair", RepairOptions, options)}
+        return {"Next": Advice(f"{text}: give `repair` its training images.")}
+    if reliance and reliance.outcome is Outcome.UNSURE:
+        return {"Next": Advice("Test it on more images that it has not trained on.")}
+    if not data.paired and not data.attributes and _can_train(data):
+        return {"Next": advise("Look for what the model relies on", "audit", AuditOptions, options)}
+    return {"Next": Advice("To look for what the model relies on, give `audit` its training images.")}
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #9398adc9
 def _for_the_store(result: Evaluation) -> dict[str, Any]:
@@ -256,7 +341,10 @@ def _for_the_store(result: Evaluation) -> dict[str, Any]:
     metrics = {"_".join(name): value for name, value in by_set.items()} | {"worst_group_accuracy": worst}
     if "reliance" in result.reliance:
         metrics["reliance"] = float(result.reliance["reliance"][0])
-    return {"headline": f"accuracy {percent(scores['accuracy'][0])}, worst group {percent(worst)}", "metrics": metrics}
+    return {
+        "headline": f"accuracy {percent(reported_row(scores)['accuracy'])}, worst group {percent(worst)}",
+        "metrics": metrics,
+    }
 
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #19f365ad
 def _evaluate_one(options: EvaluateOptions, cue: Cue | None = None) -> tuple[Evaluation, Data]:
@@ -273,11 +361,12 @@ def _evaluate_one(options: EvaluateOptions, cue: Cue | None = None) -> tuple[Eva
         )
     network, notes = trained_network(data, options)
     about = about_model(data, network, notes)
+    reliance = None
     if every_finding:
         result = _all_findings(trained_name(options), data, network, about)
     else:
-        result = _one_label(trained_name(options), data, network, about, options.max_reliance)
-    result = result._showing(data, options)._with_advice(_next_step(data, options))
+        result, reliance = _one_label(trained_name(options), data, network, about, options.max_reliance)
+    result = result._showing(data, options)._with_advice(_next_step(data, options, reliance))
     settings = settings_with_model(data, options)
     return result._kept(options, settings, data_fingerprint=data.fingerprint, **_for_the_store(result)), data
 

@@ -20,7 +20,7 @@ from ...pages.tables import readable
 from ...runner.scoring import about_copies
 
 # %% auto #0
-__all__ = ['short_names', 'model_row', 'comparison_page']
+__all__ = ['short_names', 'reported_row', 'model_row', 'comparison_page']
 
 # %% ../../../nbs/api/commands/evaluate/comparison.ipynb #3e716df2
 def short_names(paths: Sequence[str | Path]) -> list[str]:
@@ -33,11 +33,17 @@ def short_names(paths: Sequence[str | Path]) -> list[str]:
     return [str(path) for path in paths]
 
 # %% ../../../nbs/api/commands/evaluate/comparison.ipynb #d34b4f47
+def reported_row(scores: pd.DataFrame) -> pd.Series:
+    "The row of `scores.csv` with the accuracy to report: that of real images if there is one, and else the first."
+    real = scores[scores["test_set"].isin(["untouched", "whole"])]
+    return (real if len(real) else scores).iloc[0]
+
+
 def model_row(name: str, scores: pd.DataFrame, groups: pd.DataFrame, reliance: pd.DataFrame) -> dict[str, Any]:
-    "The row of `models.csv`. Its accuracy is that on the first test set, and a multi-label model has its mean AUC."
+    "The row of `models.csv`. A multi-label model has its mean AUC."
     if groups.empty:
         return {"weights": name, "auc": scores["auc"].mean()}
-    row = {"weights": name} | scores.filter(regex="^(test_set|accuracy|auc)").iloc[0].to_dict()
+    row = {"weights": name} | reported_row(scores).filter(regex="^(test_set|accuracy|auc)").to_dict()
     row["worst_group_accuracy"] = groups["accuracy"].min()
     if len(reliance):
         row |= reliance.filter(regex="^(reliance|passed)").iloc[0].to_dict()
@@ -54,7 +60,7 @@ def comparison_page(data: Data, models: pd.DataFrame, limit: float | None, pages
         else:
             lead["Passed"] = f"Every model's reliance is shown to be under {limit:g} points."
     if copies := about_copies(data):
-        lead["Copies"] = f"{copies} They count in the accuracies, and not in the reliance."
+        lead["Copies"] = f"{copies} The table leaves those out, unless there are no others."
     if data.found:
         lead["Cue"] = data.found
     lead |= {name: page.lead["Verdict"] for name, page in pages.items()}
@@ -65,7 +71,7 @@ def comparison_page(data: Data, models: pd.DataFrame, limit: float | None, pages
         table["Passed"] = np.where(models["passed"].astype(bool), "yes", "no")
     warnings = [f"{name}: {text}" for name, page in pages.items() for text in page.warnings]
     about = {
-        name: " ".join(page.lead.get(part, "") for part in ("Given", "Read", "Assumed")).strip()
+        name: " ".join(page.more.get(part, "") for part in ("Given", "Read", "Assumed")).strip()
         for name, page in pages.items()
     }
     sections = [Section("Models, with 95% intervals", table=table), settings_section(data.settings, data.notes)]

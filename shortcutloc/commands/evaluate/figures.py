@@ -5,19 +5,24 @@
 # %% ../../../nbs/api/commands/evaluate/figures.ipynb #e82ae826
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ...cues.kinds.groups import SHOWN
+from ...data.pairs import Data
 from ...pages.figures import COLOURS, caption, panels, wrapped
 from ...pages.result import Section
+from ...pages.strips import Strip, answer_captions, flips_first, plot_strips, unalike
+from ...runner.scoring import scored_part, value_name
 from ...stats.estimates import cell, points
 from ...stats.scores import is_area
 
 # %% auto #0
-__all__ = ['plot_scores', 'confusion_table', 'confusion_section', 'reliance_cells', 'reliance_section']
+__all__ = ['plot_scores', 'confusion_table', 'confusion_section', 'reliance_cells', 'reliance_section', 'plot_pairs',
+           'plot_inferred']
 
 # %% ../../../nbs/api/commands/evaluate/figures.ipynb #c83090d9
 _MOST_ROWS = 24
@@ -77,3 +82,31 @@ def reliance_section(table: pd.DataFrame) -> Section:
     shown |= {"Reliance (points)": reliance_cells(table)}
     text = "Each image has the cue of its own class, which is the control, and then that of another class."
     return Section("Reliance by class", text, pd.DataFrame(shown), detail=len(table) > _MOST_ROWS)
+
+# %% ../../../nbs/api/commands/evaluate/figures.ipynb #96ac3146
+def plot_pairs(data: Data, outputs: Mapping[str, np.ndarray]) -> Figure:
+    "Test images with the cue of their own class and with another, and the model's answers."
+    names = {"skewed": "with the cue of its own class"}
+    names |= {"counter": "with that of another"} if data.test.counter else {"clean": "with any cue"}
+    usual, other = (outputs[name].argmax(1) for name in names)
+    free = np.flatnonzero(scored_part(data, data.test.fully_skewed))
+    images = data.test.fully_skewed[free]
+    shown = free[flips_first(images, (usual[free] == images.labels) & (other[free] != images.labels))]
+    strips = []
+    for name, title in names.items():
+        side = data.test_sets[name][shown]
+        strips.append(Strip.of(title, side, answer_captions(outputs[name][shown].argmax(1), side.labels, data.classes)))
+    return plot_strips(strips)
+
+# %% ../../../nbs/api/commands/evaluate/figures.ipynb #e1788648
+def plot_inferred(data: Data) -> Figure:
+    "The clearest test images of the first few inferred groups."
+    images = data.whole_test
+    margins = data.listing.table["margin"].loc[images.rows].to_numpy()
+    images = images[np.argsort(-margins, kind="stable")]
+    strips = []
+    for value in np.unique(images.attributes)[:SHOWN]:
+        shown = images[unalike(images, np.flatnonzero(images.attributes == value))]
+        labels = [data.classes[label] for label in shown.labels]
+        strips.append(Strip.of(value_name(data, data.attributes[value]), shown, labels))
+    return plot_strips(strips)

@@ -5,22 +5,20 @@
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #6a0a2207
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import nn
 
-from ...common.messages import flag
-from ...cues.finding import capital
+from ...common.messages import counted, flag, some
 from ...cues.kinds.groups import CAUTION
 from ...data.copies import LOOKED_FOR
-from ...data.pairs import Data, wholly_confounded
+from ...data.pairs import Data, Images, wholly_confounded
 from ...runner.inputs import about_inputs
-from ...runner.scoring import about_copies, clusters_of, cue_name, has_no_copy
+from ...runner.scoring import about_copies, clusters_of, cue_name, has_no_copy, scored_part, value_name
 from ...stats.contributions import percent
 from ...stats.estimates import span
 from ...stats.reliance import Reliance, reliance_verdict
@@ -28,7 +26,7 @@ from ...stats.scores import mean_rate
 
 # %% auto #0
 __all__ = ['evaluation_verdict', 'has_cue', 'about_limit', 'reliance_table', 'group_names', 'about_groups', 'about_model',
-           'evaluation_lead', 'scored_images']
+           'scored_images', 'about_accuracy']
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #33eac276
 def _cluster_noun(data: Data) -> str:
@@ -39,15 +37,15 @@ def _cluster_noun(data: Data) -> str:
 def evaluation_verdict(data: Data, reliance: Reliance | None) -> str:
     "Sentences on the model's `reliance` on the data's cue, or on why none was measured."
     if not data.paired and not data.attributes:
-        return f"No cue was tested. Name one with {flag('attribute')} or {flag('skew')}."
+        name = f"Name one with {flag('attribute')} or {flag('skew')}"
+        return f"No cue was tested, so this does not show whether the model relies on a shortcut. {name}."
     if data.inferred and data.settings.skew.by_attribute:
         return CAUTION
     cue, test = cue_name(data), data.test.clean
     free = test[has_no_copy(data, test)]
     images = "these images" if len(free) == len(test) else "the images with no copy"
     if reliance:
-        among = f" This is measured on {images}." if len(free) < len(test) else ""
-        return reliance_verdict(reliance, cue, data.classes, _cluster_noun(data)) + among
+        return reliance_verdict(reliance, cue, data.classes, _cluster_noun(data))
     if len(free) and not data.paired and wholly_confounded(free.labels, free.attributes):
         return (
             f"The class and {cue} are wholly confounded, so {images} cannot show which of them the model uses. "
@@ -102,19 +100,21 @@ def reliance_table(reliance: Reliance | None, classes: Sequence[str]) -> pd.Data
 def group_names(data: Data, groups: pd.DataFrame) -> pd.Series:
     "A painted cue goes by the class that it stands for."
     joined = " with " if data.settings.skew.by_attribute else " with the cue of "
-    return groups["label"] + (joined + groups["attribute"]).where(groups["attribute"] != "none", "")
+    values = groups["attribute"]
+    if data.settings.skew.by_attribute:
+        joined = " in " if data.inferred else joined
+        values = values.map(lambda value: value_name(data, value))
+    return groups["label"] + (joined + values).where(groups["attribute"] != "none", "")
 
 
-def about_groups(data: Data, groups: pd.DataFrame, found: Mapping[str, float]) -> str:
+def about_groups(data: Data, groups: pd.DataFrame) -> dict[str, str]:
+    "A sentence on the row of `groups` with the lowest accuracy, under its heading."
     worst = groups.loc[groups["accuracy"].idxmin()]
     name = group_names(data, groups)[worst.name]
     bounds = span(worst["accuracy_low"], worst["accuracy_high"])
-    weighted = found["train_weighted_accuracy"]
-    return (
-        f"The worst is {name}: {percent(worst['accuracy'])} of {worst['images']:,} (95% interval {bounds}). "
-        f"Over all {groups['images'].sum():,} images of the groups, accuracy is {percent(found['mean_accuracy'])}"
-        + ("." if math.isnan(weighted) else f", or {percent(weighted)} with groups weighted as in training.")
-    )
+    heading = "Worst class" if worst["attribute"] == "none" else "Worst group"
+    right = f"{percent(worst['accuracy'])} of {counted(worst['images'], 'image')} right (95% interval {bounds})"
+    return {heading: f"For {name}, it gets {right}."}
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #a9ebb4fd
 def _unseen(data: Data) -> str:
@@ -144,15 +144,29 @@ def about_model(data: Data, network: nn.Sequential, notes: Sequence[str]) -> dic
     return {heading: about[heading] for heading in ("Given", "Read", "Assumed") if about[heading]}
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #e7c8b70a
-def evaluation_lead(name: str, data: Data, untouched: np.ndarray, verdict: str, groups: str) -> dict[str, str]:
-    images, copies = data.whole_test, about_copies(data, data.whole_test, untouched.argmax(1))
-    right = mean_rate(untouched.argmax(1) == images.labels, clusters_of(data, [images])[0])
-    score = f"{capital(name)} gets {percent(right.value)} of {scored_images(data)} right"
-    each = [f"Each test set has {len(data.test):,} images."] * data.paired
-    lead = {"Copies": copies, "Accuracy": f"{score} (95% interval {span(*right.estimate.bounds())})."}
-    lead |= {"Verdict": verdict, "Groups": groups, "Data": " ".join([*each, *data.notes])}
-    return {heading: text for heading, text in lead.items() if text}
+def scored_images(data: Data, images: Images) -> str:
+    "What a sentence calls those of these test `images` that count."
+    count = int(scored_part(data, images).sum())
+    named = counted(count, "test image")
+    if images.paint or data.settings.skew.given:
+        named += " whose cue says nothing of the class"
+    return named if count == len(images) else f"{named} with no copy in training"
 
-
-def scored_images(data: Data) -> str:
-    return f"{len(data.whole_test):,} {'clean ' * (not data.settings.skew.by_attribute)}test images"
+# %% ../../../nbs/api/commands/evaluate/verdict.ipynb #cd0172c1
+def about_accuracy(data: Data, images: Images, said: np.ndarray) -> str:
+    "Sentences on the accuracy to report, from what the model `said` of some test `images`."
+    right = said == images.labels
+    free = has_no_copy(data, images)
+    if not free.any():
+        return f"Report none: {about_copies(data, images, said)}"
+    rate = mean_rate(right[free], clusters_of(data, [images[free]])[0])
+    figure = f"{percent(rate.value)} (95% interval {span(*rate.estimate.bounds())})"
+    sentences = [f"Report {figure}, which is the model's accuracy on {scored_images(data, images)}."]
+    if data.listing.table["split"].nunique() == 1:
+        sentences.append("That holds only if it did not train on them: the data has no split that would tell.")
+    if not free.all():
+        copied = f"the {int((~free).sum()):,} with a copy"
+        sentences.append(f"With {copied} it would be {percent(right.mean())}. Every table leaves those out.")
+    if absent := [data.classes[label] for label in np.setdiff1d(images.labels, images.labels[free])]:
+        sentences.append(f"No image of class {some(absent)} is left.")
+    return " ".join(sentences)

@@ -27,7 +27,7 @@ from ...common.settings import Settings
 from ...options.declaring import takes
 from ...pages.result import Page, Result, Section, settings_section
 from ...pages.tables import readable
-from ...runner.running import mlflow_advice, run_plan
+from ...runner.running import logged_with_report, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.estimates import SMALL_SHARE, Outcome, outcome
 from ...stats.shares import GapAndShares
@@ -109,4 +109,4 @@ def intervene(options: InterveneOptions) -> Interventions:
     plan = InterventionRun.plan(setup, options)
     say(repr(setup))
     call = run_plan(plan)
-    return interventions_of(call)._with_advice(mlflow_advice(setup, call))
+    return logged_with_report(interventions_of(call), setup, [call])

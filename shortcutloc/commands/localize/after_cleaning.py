@@ -29,7 +29,7 @@ from ...options.declaring import takes
 from ...pages.figures import panels, plain
 from ...pages.result import Page, Result, Section, settings_section
 from ...pages.tables import readable
-from ...runner.running import mlflow_advice, run_plan
+from ...runner.running import logged_with_report, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.contributions import METRICS, anchor_errors
 from ...stats.estimates import SMALL, Estimate, Outcome, from_replicates, least_margin, outcome, points
@@ -170,4 +170,4 @@ def localize_cleaned(options: LocalizeCleanedOptions) -> CleanedLocalization:
     calls = run_plan([after]), run_plan([price.but(sets=[], norm_stats="own", orders=0, timeline=0)])
     results = [localization_of(call, before._estimates) for call in calls]
     result = _compared(before, results[0], results[1], describe(findings) or repr(cleaner))
-    return replace(result, _warnings=warned + result._warnings)._with_advice(mlflow_advice(setup, calls[-1]))
+    return logged_with_report(replace(result, _warnings=warned + result._warnings), setup, calls)

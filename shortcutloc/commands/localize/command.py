@@ -56,7 +56,7 @@ from ...pages.advice import Advice, advise
 from ...pages.result import Page, Result, Section, settings_section
 from ...pages.tables import readable
 from ...pairs.loading import with_card
-from ...runner.running import mlflow_advice, run_plan
+from ...runner.running import logged_with_report, run_plan
 from ...runner.setup import Setup, title_of
 from ...stats.contributions import METRICS, contributions, interactions, set_contributions
 from ...stats.estimates import Outcome, outcome
@@ -210,4 +210,4 @@ def localize(options: LocalizeOptions) -> Localization:
     plan = Paired.plan(setup, options)
     say(repr(setup))
     result = localization_of(call := run_plan(plan))
-    return result._with_advice({"Next": _next_step(result, options, setup.data)} | mlflow_advice(setup, call))
+    return logged_with_report(result, setup, [call], {"Next": _next_step(result, options, setup.data)})

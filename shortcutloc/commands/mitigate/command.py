@@ -38,7 +38,7 @@ from ...pages.result import Page, Result, Section, settings_section
 from ...pages.tables import readable
 from ...runner.inputs import data_for
 from ...runner.kinds import Kind
-from ...runner.running import mlflow_advice, run_plan
+from ...runner.running import logged_with_report, run_plan
 from ...runner.scoring import TEST_SETS
 from ...runner.setup import Setup, title_of
 from ...runner.tasks import task_of
@@ -270,4 +270,4 @@ def mitigate(options: MitigateOptions) -> Mitigation:
     say(repr(setup))
     call = run_plan(plan, _unseen_groups(setup.data, plan))
     result = mitigation_of(call)._showing(setup.data, options)
-    return result._with_advice(mlflow_advice(setup, call) | _export_advice(result, call, options))
+    return logged_with_report(result, setup, [call], _export_advice(result, call, options))

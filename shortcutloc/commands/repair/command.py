@@ -15,27 +15,29 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from .examples import kept_examples
-from .figures import plot_repair
+from .figures import plot_effects, plot_repair
+from .groups import INFERRED_NAMES
 from .options import RepairOptions
 from .run import RepairNotes, RepairRun, check_repair
 from shortcutloc.commands.repair.verdict import (
-    effect_lead,
+    effect_limits,
     effect_section,
     input_warnings,
     is_seen,
     others_lead,
-    repair_verdict,
+    repair_lead,
     score_section,
 )
 from ...common.messages import flag, say
 from ...common.network_id import NetworkId
 from ...common.settings import Settings
+from ...cues.kinds.groups import group_title
 from ...options.declaring import takes
 from ...pages.result import Page, Result, Section, settings_section
 from ...pages.strips import plot_strips
 from ...pages.tables import readable
-from ...runner.running import mlflow_advice, run_plan
-from ...runner.setup import Setup, title_of
+from ...runner.running import logged_with_report, run_plan
+from ...runner.setup import Setup
 from ...stats.contributions import percent
 from ...stats.estimates import cell, points
 from ...store.exports import export_files
@@ -47,6 +49,12 @@ from ...store.networks import as_original, rebuild, saved_network
 __all__ = ['Repair', 'repair_of', 'repair']
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #231c18ad
+def _trained_on(remedy: str) -> str:
+    "A remedy in words."
+    words = {"swaps": "swaps", "groups": "balanced groups", "both": "swaps, with rare groups drawn more often"}
+    return words.get(remedy, "images whose cue says nothing")
+
+
 def _block_section(cuts: pd.DataFrame, notes: RepairNotes, seen: bool) -> Section:
     "The table of retrainings."
     outcomes = np.select(
@@ -54,7 +62,7 @@ def _block_section(cuts: pd.DataFrame, notes: RepairNotes, seen: bool) -> Sectio
         ["kept", "the loss became NaN", "worse than the best", "no clear gain"],
         "not clearly worse than the best",
     )
-    table = {"Remedy": cuts["remedy"], "From block": cuts["block"], "Layers": cuts["layers"]}
+    table = {"Trained on": cuts["remedy"].map(_trained_on), "From block": cuts["block"], "Layers": cuts["layers"]}
     table |= {f"Held-out {notes.score}": cuts["error"].map(percent), "Outcome": outcomes}
     if cuts["reliance"].notna().any():
         table["Reliance (points)"] = [
@@ -63,17 +71,16 @@ def _block_section(cuts: pd.DataFrame, notes: RepairNotes, seen: bool) -> Sectio
     if cuts["test_error"].notna().any() and not seen:
         table["Balanced test error"] = cuts["test_error"].map(percent)
     text = f"The held-out error is on {notes.held_out}. It serves to choose a block, and is no figure to report."
+    if len(cuts) > 1:
+        text += " The latest block is kept that is not clearly worse than the best, since it changes the least."
     return Section("Retrainings", text, pd.DataFrame(table), detail=len(cuts) == 1)
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #927ec81a
-_TRAINED_ON = {"swaps": "swaps", "groups": "balanced groups", "both": "swaps, with rare groups drawn more often"}
-
-
 def _about_retraining(cuts: pd.DataFrame, notes: RepairNotes) -> str:
     "One or two sentences on the retraining that was kept."
     kept = cuts[cuts["chosen"]].iloc[0]
     blocks = f"From block {kept['block']} on" if kept["block"] else "Every block"
-    sentences = [f"{blocks}, on {_TRAINED_ON.get(kept['remedy'], 'clean images')}."]
+    sentences = [f"{blocks}, on {_trained_on(kept['remedy'])}."]
     if len(cuts) > 1:
         sentences.append(f"Of {len(cuts)} retrainings, {notes.held_out} chose this one.")
     return " ".join(sentences)
@@ -90,28 +97,34 @@ def _why_no_model(cuts: pd.DataFrame, notes: RepairNotes, before: float) -> str:
     return f"{found}, on {notes.held_out}. So there is no new model. {causes}."
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #1adf7888
-def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> dict[str, str]:
-    "The report's opening, by headings."
+def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> tuple[dict[str, str], dict[str, str]]:
+    "The report's opening, and the sentences that follow its first picture, by headings."
     notes = RepairNotes(**record.details)
-    figures = {"Found": notes.found} if notes.found else {}
-    if len(effects):
-        figures |= effect_lead(effects, retrained=bool(record.networks))
+    found = {"Found": notes.found} if notes.found else {}
+    limits = effect_limits(effects) if len(effects) else {}
     if not record.networks:
-        return {"Not repaired": _why_no_model(cuts, notes, record.metrics["error_before"])} | figures
-    heading, verdict = "Not measured", "This run has no test of its reliance. Repeat its command to get one."
+        why = _why_no_model(cuts, notes, record.metrics["error_before"])
+        name = f"name it with {flag('skew')} or {flag('attribute')}"
+        step = f"Look at the pictures of an `audit`. If they show a shortcut, {name}."
+        if len(cuts):
+            step = "Use `evaluate`, on images that the model has not seen, to learn whether it relies on this cue."
+        return {"Not repaired": f"Keep the original. {why}"} | found | {"Next": step}, limits
+    lead = {"Not measured": "This run has no test of its reliance. Repeat its command to get one."}
     if len(effects):
-        heading, verdict = repair_verdict(effects, len(record.classes), edited=not record.settings.skew.by_attribute)
-    return {heading: verdict} | figures | {"Retrained": _about_retraining(cuts, notes)}
+        lead = repair_lead(effects, len(record.classes), edited=not record.settings.skew.by_attribute)
+    return lead, found | {"Retrained": _about_retraining(cuts, notes)} | limits
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #c5aa5ceb
 _PICTURES = {
-    "examples": (
-        "Before and after",
-        "Held-out images of the kind that the first row names, drawn at random. Bright is evidence for the answer.",
-    ),
+    "effects": ("Before and after", "The lines are 95% intervals."),
     "cue": (
         "What it was taught to ignore",
         "The difference between these rows. If that is a real feature of the class, keep the original.",
+    ),
+    "examples": (
+        "Some of its answers",
+        "Images of the kind that the first row names, which the retraining left out, and which were not picked for "
+        "their answers. Bright is evidence for the answer.",
     ),
 }
 _LIMITS = (
@@ -125,7 +138,9 @@ _LIMITS = (
 class Repair(Result):
     "The result of `repair`."
 
-    _names = "effects.csv others.csv cuts.csv scores.csv groups.csv seeds.csv repair.png examples.png cue.png"
+    _names = (
+        "effects.csv others.csv cuts.csv scores.csv groups.csv seeds.csv repair.png effects.png examples.png cue.png"
+    )
     _names += " model/model.safetensors model/config.json model/preprocessor_config.json"
     cuts: pd.DataFrame  # `error` is on the held-out images
     scores: pd.DataFrame  # a row for each test set and network
@@ -153,7 +168,11 @@ class Repair(Result):
         return plot_repair(self.cuts, scores, self._record.metrics, RepairNotes(**self._record.details).score)
 
     def _pictures(self) -> dict[str, Figure]:
-        return {name: plot_strips(strips) for name, strips in kept_examples(self._run).items()}
+        "Its figures of the effects and of images, in the page's order."
+        figures = {name: plot_strips(strips) for name, strips in kept_examples(self._run).items()}
+        if len(self.effects) and (effects := plot_effects(self.effects)):
+            figures["effects"] = effects
+        return {name: figures[name] for name in _PICTURES if name in figures}
 
     def _tables(self) -> dict[str, Section]:
         "The tables that a reader sees, by the names of their files."
@@ -166,21 +185,23 @@ class Repair(Result):
             sections["others"] = Section("Other findings", table=readable(others))
         if not seen:
             sections["scores"] = score_section(self.scores)
-            sections["groups"] = _group_section(self.groups)
+            sections["groups"] = _group_section(self.groups, self._record.classes)
         sections["cuts"] = _block_section(self.cuts, RepairNotes(**self._record.details), seen)
         return {name: section for name, section in sections.items() if section.table is not None and len(section.table)}
 
     def _page(self) -> Page:
-        lead = _lead(self._record, self.cuts, self.effects) | others_lead(self.others)
+        lead, more = _lead(self._record, self.cuts, self.effects)
         sections = [Section(*_PICTURES[name], figure=figure) for name, figure in self._pictures().items()]
-        if len(self.cuts):
-            sections.append(Section("", figure=self.plot()))
+        if len(self.cuts) > 1:
+            sections.append(Section("By first retrained block", figure=self.plot()))
         sections += self._tables().values()
         if len(self.seeds) > 1:
             about = "All else on this page is of the seed with the lowest held-out error."
             sections.append(Section("Seeds", about, readable(self.seeds.dropna(axis=1, how="all"))))
         sections += [Section("Limits", _LIMITS, detail=True), settings_section(self.settings, self._record.notes)]
-        return Page(f"Repair of {title_of(self.settings)}", lead, self.warnings, sections, manual="repairing")
+        title = f"Repair of {self.settings.model} on the data “{self.settings.data}”"
+        more |= others_lead(self.others)
+        return Page(title, lead, self.warnings, sections, manual="repairing", brief=True, more=more)
 
     def _files(self) -> dict[str, Any]:
         files: dict[str, Any] = {f"{name}.csv": getattr(self, name) for name in ("cuts", "scores", "groups", "seeds")}
@@ -199,10 +220,14 @@ class Repair(Result):
 _MOST_ROWS = 12  # in a notebook or a terminal
 
 
-def _group_section(groups: pd.DataFrame) -> Section:
+def _group_section(groups: pd.DataFrame, classes: list[str]) -> Section:
     "The accuracy of each network in each group."
     edited = bool(groups["edited"].any())
     table = groups.drop(columns=["edited", "seen"]).rename(columns={"original": "before", "repaired": "after"})
+    if table["attribute"].isin(INFERRED_NAMES).all():
+        places = np.where(table["attribute"] == INFERRED_NAMES[0], "in", "outside")
+        own_groups = [group_title(classes.index(str(label))) for label in table["label"]]
+        table["attribute"] = [f"{place} {group}" for place, group in zip(places, own_groups)]
     title = "Accuracy on edited images, by class and cue" if edited else "Accuracy by group"
     return Section(title, table=readable(table, "before", "after", "dfr"), detail=edited or len(groups) > _MOST_ROWS)
 
@@ -245,4 +270,4 @@ def repair(options: RepairOptions) -> Repair:
     say(repr(kind.setup))
     call = run_plan([kind])
     result = repair_of(call, kind.setup.model)._showing(kind.setup.data, options)
-    return result._with_advice(mlflow_advice(kind.setup, call))
+    return logged_with_report(result, kind.setup, [call])

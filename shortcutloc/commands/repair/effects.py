@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,16 +17,19 @@ from torch import nn
 from .choosing import Criterion
 from .groups import Groups
 from .images import AS_IT_IS, BALANCED, RepairImages, Stratified
+from ...cues.kinds.groups import group_title
 from ...data.pairs import Data, Images
 from ...runner.multilabel import finding_scores, true_findings
 from shortcutloc.runner.scoring import (
     answers_compared,
     clusters_of,
     cue_name,
+    grouped_images,
     has_no_copy,
     predict_tests,
     reliance_of,
-    score_network,
+    scored_part,
+    value_name,
 )
 from shortcutloc.stats.estimates import (
     bootstrap_counts,
@@ -76,12 +79,13 @@ def score_rows(test: Stratified, outputs: Mapping[str, np.ndarray]) -> Iterator[
         yield row | {"accuracy": 1 - wrong[network].mean(), "auc": auc(scores, labels)}
 
 # %% ../../../nbs/api/commands/repair/effects.ipynb #b6d60284
-def score_table(images: RepairImages, outputs: Outputs) -> pd.DataFrame:
-    "A row for each test set and network."
+def score_table(data: Data, images: RepairImages, outputs: Outputs) -> pd.DataFrame:
+    "A row for each test set and network, without the images that have a copy in training."
     rows = []
     for name, test in images.tests.items():
-        on_this = {network: own[name] for network, own in outputs.items()}
-        rows += [{"test_set": name} | row for row in score_rows(test, on_this)]
+        part = scored_part(data, test.images)
+        on_this = {network: own[name][part] for network, own in outputs.items()}
+        rows += [{"test_set": name} | row for row in score_rows(test[part], on_this)]
     columns = ["test_set", "network", "error", "change", "change_low", "change_high", "accuracy", "auc"]
     return pd.DataFrame(rows, columns=columns).assign(seen=images.tests_seen)
 
@@ -106,9 +110,13 @@ def _reliance_rows(data: Data, outputs: Outputs) -> Iterator[dict[str, Any]]:
         yield row | {"images": found.images, "outcome": found.outcome.value, "about": measured(found)}
 
 # %% ../../../nbs/api/commands/repair/effects.ipynb #e1876979
-def about_group(label: int, value: int, classes: Sequence[str], groups: Groups | None) -> str:
+def about_group(label: int, value: int, data: Data, groups: Groups | None) -> str:
     "What a sentence calls a group."
-    return f"{classes[label]} with {groups.names[value]}" if groups else f"class {classes[label]}"
+    if groups is None:
+        return f"class {data.classes[label]}"
+    if groups.inferred:
+        return f"{data.classes[label]} {'outside' if value else 'in'} {group_title(label)}"
+    return f"{data.classes[label]} with {value_name(data, groups.names[value])}"
 
 
 def _worst_group_rows(data: Data, images: RepairImages, outputs: Outputs) -> Iterator[dict[str, Any]]:
@@ -131,7 +139,7 @@ def _worst_group_rows(data: Data, images: RepairImages, outputs: Outputs) -> Ite
             gain = Criterion(test, by_worst=True).gain(wrong[ORIGINAL], wrong[network])
             low, high = np.clip(gain.bounds(1 - 0.05 / by_group.ngroups), -1, 1)
             row |= {"change": gain.mean, "change_low": low, "change_high": high}
-        about = about_group(test.images.labels[rows[0]], test.images.attributes[rows[0]], data.classes, images.groups)
+        about = about_group(test.images.labels[rows[0]], test.images.attributes[rows[0]], data, images.groups)
         yield row | {"images": len(rows), "about": about}
 
 # %% ../../../nbs/api/commands/repair/effects.ipynb #d64c6e4b
@@ -153,7 +161,7 @@ def _scarce_group_rows(data: Data, images: RepairImages) -> Iterator[dict[str, A
         train = images.groups.with_values(images.train.images)
         counts = pd.crosstab(train.labels, train.attributes).stack()
         for (label, value), count in counts[counts < _FEW].sort_values(kind="stable").items():
-            yield {"images": count, "about": about_group(label, value, data.classes, images.groups)}
+            yield {"images": count, "about": about_group(label, value, data, images.groups)}
 
 # %% ../../../nbs/api/commands/repair/effects.ipynb #f2bb150d
 def effects_table(data: Data, images: RepairImages, outputs: Outputs) -> pd.DataFrame:
@@ -181,7 +189,9 @@ def effects_table(data: Data, images: RepairImages, outputs: Outputs) -> pd.Data
 def block_figures(data: Data, images: RepairImages, outputs: Mapping[str, np.ndarray]) -> dict[str, float]:
     "One retraining's balanced `test_error` and its `reliance`, from its outputs."
     test = images.tests[images.first_test]
-    figures = {"test_error": float(test.weights @ mistakes(outputs[images.first_test], test.images.labels))}
+    part = scored_part(data, test.images)
+    wrong = mistakes(outputs[images.first_test], test.images.labels)[part]
+    figures = {"test_error": float(test[part].weights @ wrong)}
     finite = all(np.isfinite(scores).all() for scores in outputs.values())
     found = reliance_of(data, outputs) if finite and can_show_reliance(data) else None
     if found:
@@ -216,20 +226,15 @@ def others_table(data: Data, images: Images, original: nn.Sequential, repaired: 
 
 # %% ../../../nbs/api/commands/repair/effects.ipynb #b082f42e
 def groups_table(data: Data, images: RepairImages, outputs: Outputs) -> pd.DataFrame:
-    "A row for each class and attribute of the test images."
-    if images.groups is None:
-        tables = {network: score_network(data, own)[1] for network, own in outputs.items()}
-        table = tables[ORIGINAL][["label", "attribute", "images"]]
-    else:
-        test = images.tests[AS_IT_IS].images
-        tables = {
-            network: group_table(own[AS_IT_IS], test.labels, test.attributes).reset_index()
-            for network, own in outputs.items()
-        }
-        table = tables[ORIGINAL][["label", "attribute", "images"]]
-        table = table.assign(
-            label=np.array(data.classes)[table["label"]], attribute=np.array(images.groups.names)[table["attribute"]]
-        )
+    "A row for each class and attribute of the test images that have no copy in training."
+    tables = {}
+    for network, own in outputs.items():
+        test, scores = (images.tests[AS_IT_IS].images, own[AS_IT_IS]) if images.groups else grouped_images(data, own)
+        part = scored_part(data, test)
+        tables[network] = group_table(scores[part], test.labels[part], test.attributes[part]).reset_index()
+    table = tables[ORIGINAL][["label", "attribute", "images"]]
+    values = images.groups.names if images.groups else [*data.attributes, "none"]
+    table = table.assign(label=np.array(data.classes)[table["label"]], attribute=np.array(values)[table["attribute"]])
     accuracies = {network: own["accuracy"] for network, own in tables.items()}
     edited = images.groups is None and data.test.clean.paint is not None
     return table.assign(**accuracies, edited=edited, seen=images.tests_seen)

@@ -20,10 +20,8 @@ from .effects import ORIGINAL, REPAIRED, Outputs, about_group
 from .images import AS_IT_IS, RepairImages
 from ...common.files import atomic
 from ...common.messages import InputError
-from ...cues.kinds.groups import SHOWN
 from ...data.pairs import Data, Images
-from ...data.splitting import in_turns
-from ...pages.strips import Strip, as_seen, heat_of, overlaid
+from ...pages.strips import Strip, answer_captions, as_seen, heat_of, overlaid, unalike
 from ...runner.scoring import EXAMPLES
 from ...store.folders import Run
 
@@ -31,11 +29,16 @@ from ...store.folders import Run
 __all__ = ['before_and_after', 'removed_cue', 'keep_examples', 'kept_examples']
 
 # %% ../../../nbs/api/commands/repair/examples.ipynb #53aca6ed
+def _alternating(positions: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    "The positions in an order in which their groups take turns."
+    return positions[np.argsort(pd.Series(groups).groupby(groups).cumcount().to_numpy(), kind="stable")]
+
+
 def _weakest(images: Images, scores: np.ndarray) -> np.ndarray:
     "The positions of a few images of the two groups in which these scores are most often wrong."
     accuracies = pd.Series(scores.argmax(1) == images.labels).groupby(images.groups).mean()
     rows = np.flatnonzero(np.isin(images.groups, accuracies.nsmallest(2).index))
-    return rows[in_turns(images.groups[rows], SHOWN)]
+    return unalike(images, _alternating(rows, images.groups[rows]))
 
 # %% ../../../nbs/api/commands/repair/examples.ipynb #05cd1163
 def _answers(name: str, network: nn.Module, images: Images, said: Sequence[str]) -> Strip:
@@ -52,7 +55,8 @@ def before_and_after(
     "Test images, and below them each network's answers and heat maps."
     if "counter" in images.tests and (images.tests_seen or not images.groups):
         name, title = "counter", "with another class's cue"
-        rows = in_turns(images.tests[name].images.labels, SHOWN)
+        counter = images.tests[name].images
+        rows = unalike(counter, _alternating(np.arange(len(counter)), counter.labels))
     else:
         name, title = AS_IT_IS, "seen in training" if images.tests_seen else "weakest groups"
         rows = _weakest(images.tests[name].images, outputs[ORIGINAL][name])
@@ -60,9 +64,7 @@ def before_and_after(
     strips = [as_seen(title, shown)._replace(captions=[f"is {data.classes[label]}" for label in shown.labels])]
     for network, when in {ORIGINAL: "before", REPAIRED: "after"}.items():
         said = outputs[network][name][rows].argmax(1)
-        marks = np.where(said == shown.labels, "✓", "✗")
-        captions = [f"{mark} says {data.classes[answer]}" for mark, answer in zip(marks, said)]
-        strips.append(_answers(when, networks[network], shown, captions))
+        strips.append(_answers(when, networks[network], shown, answer_captions(said, shown.labels, data.classes)))
     return strips
 
 # %% ../../../nbs/api/commands/repair/examples.ipynb #51efcd0b
@@ -72,7 +74,7 @@ _GROUPS_SHOWN = 4
 def removed_cue(data: Data, images: RepairImages, outputs: Outputs) -> list[Strip]:
     "Two versions of some test images, or else the groups of the class on which the original is weakest."
     if data.paired:
-        rows = in_turns(data.test.clean.labels, SHOWN)
+        rows = unalike(data.test.clean, _alternating(np.arange(len(data.test)), data.test.clean.labels))
         usual = (replace(data.test.clean, paint=None) if data.cue else data.test.fully_skewed)[rows]
         other = (data.test.counter or data.test.clean)[rows]
         captions = [data.classes[label] for label in other.labels]
@@ -82,8 +84,9 @@ def removed_cue(data: Data, images: RepairImages, outputs: Outputs) -> list[Stri
     train = images.train[images.train.images.labels == label]
     clearest = train.images if train.trust is None else train.images[np.argsort(-train.trust, kind="stable")]
     values = pd.Series(clearest.attributes).value_counts().index[:_GROUPS_SHOWN]
-    names = [about_group(label, value, data.classes, images.groups) for value in values]
-    return [Strip.of(name, clearest[clearest.attributes == value][:SHOWN]) for name, value in zip(names, values)]
+    names = [about_group(label, value, data, images.groups) for value in values]
+    shown = [clearest[unalike(clearest, np.flatnonzero(clearest.attributes == value))] for value in values]
+    return list(map(Strip.of, names, shown))
 
 # %% ../../../nbs/api/commands/repair/examples.ipynb #d0e7690b
 def keep_examples(run: Run, figures: Mapping[str, Sequence[Strip]]) -> None:

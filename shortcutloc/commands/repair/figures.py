@@ -13,11 +13,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .verdict import NETWORK_TITLES, errors_by_set
+from .verdict import NETWORK_TITLES, errors_by_set, is_seen
 from ...pages.figures import COLOURS, panels
 
 # %% auto #0
-__all__ = ['plot_repair']
+__all__ = ['plot_repair', 'plot_effects']
 
 # %% ../../../nbs/api/commands/repair/figures.ipynb #b3ddbfa2
 def _draw_by_block(axis: Axes, cuts: pd.DataFrame, column: str, before: float) -> None:
@@ -65,4 +65,30 @@ def plot_repair(cuts: pd.DataFrame, scores: pd.DataFrame | None, metrics: Mappin
         axes[0].set(title=f"Held-out images:\n{score}", ylabel="Error (%)")
     if scores is not None:
         _draw_tests(axes[1], scores)
+    return figure
+
+# %% ../../../nbs/api/commands/repair/figures.ipynb #00660188
+_MEASURES = {
+    "reliance": "Reliance (points)\nlower is better",
+    "worst group accuracy": "Worst group's accuracy (%)\nhigher is better",
+    "untouched error": "Balanced error, untouched (%)\nlower is better",
+}
+
+
+def plot_effects(effects: pd.DataFrame) -> Figure | None:
+    "A panel for each measure, with the original and the repaired model. None if nothing was measured on both."
+    rows = {name: effects[effects["measure"] == name].set_index("network") for name in _MEASURES}
+    rows = {name: own for name, own in rows.items() if "repaired" in own.index}
+    if is_seen(effects):
+        rows = {name: own for name, own in rows.items() if name == "reliance"}
+    if not rows:
+        return None
+    figure, axes = panels(1, len(rows), 3.2 * len(rows) + 0.6, 1.7)
+    for axis, (name, own) in zip(axes, rows.items()):
+        both = 100 * own.loc[["original", "repaired"], ["value", "low", "high"]].astype(float)
+        labels = [f"{when}: {value:.1f}" for when, value in zip(["Before", "After"], both["value"])]
+        axis.barh(labels, both["value"], 0.6, color=[COLOURS["skewed"], COLOURS["clean"]])
+        axis.hlines(range(2), both["low"], both["high"], color="black")
+        axis.invert_yaxis()
+        axis.set_title(_MEASURES[name], fontsize=10)
     return figure

@@ -15,11 +15,11 @@ from .groups import Groups
 from ...common.messages import InputError, flag, some
 from ...data.pairs import Data, Images, Pairs
 from ...data.splitting import in_turns, with_validation
-from ...runner.scoring import clusters_of, has_no_copy
+from ...runner.scoring import clusters_of, has_no_copy, was_training
 from ...stats.estimates import MIN_CLUSTERS, effective_clusters
 
 # %% auto #0
-__all__ = ['AS_IT_IS', 'BALANCED', 'Stratified', 'was_training', 'RepairImages', 'repair_images']
+__all__ = ['AS_IT_IS', 'BALANCED', 'Stratified', 'RepairImages', 'repair_images']
 
 # %% ../../../nbs/api/commands/repair/images.ipynb #65d34154
 @dataclass(frozen=True, eq=False)
@@ -50,11 +50,6 @@ def _stratified(pairs: Pairs, groups: Groups | None) -> Stratified:
     images = groups.with_values(replace(pairs.clean, paint=None))
     trust = None if groups.margins is None else groups.margins[images.rows].to_numpy() + 1e-9
     return Stratified(images, images.groups, pairs.clusters, trust)
-
-# %% ../../../nbs/api/commands/repair/images.ipynb #d36973d6
-def was_training(data: Data, images: Images) -> bool:
-    "Whether these images were split off the training images here."
-    return bool((data.listing.table["given_split"].loc[images.rows] == "train").any())
 
 # %% ../../../nbs/api/commands/repair/images.ipynb #40261ae1
 def _spared(data: Data, train: Stratified, few: bool) -> np.ndarray:

@@ -24,9 +24,10 @@ from ...data.pairs import Data, Images
 from ...data.splitting import in_turns
 from ...stats.estimates import SMALL_RELIANCE
 from ...training.evaluation import predict
+from ...training.quick_answers import quickest
 
 # %% auto #0
-__all__ = ['Decision', 'how_misleading', 'decide']
+__all__ = ['Decision', 'how_misleading', 'misleads', 'decide']
 
 # %% ../../../nbs/api/commands/repair/remedies.ipynb #7b722353
 class Decision(NamedTuple):
@@ -90,20 +91,22 @@ def _declined(first: FirstFinding, why: str) -> Decision:
 _MISLEADING = 1 / 3  # between Waterbirds' background, at 0.6, and CelebA's, at under 0.1
 
 
+def misleads(network: nn.Module, sample: Images, cue: SwapCue) -> bool:
+    "Whether the cue of the sample's rare images is shown to point to a wrong class."
+    return how_misleading(network, sample, cue) > _MISLEADING
+
+
 def _by_rare_groups(first: FirstFinding, network: nn.Module, sample: Images, classes: Sequence[str]) -> Decision:
     "The decision where no cue decides the answers. The attributes of the `sample` are the classes that it resembles."
     shares = rare_shares(sample)
     if shares.empty:
         return _declined(first, "No inferred group is rare.")
-    rarest = (
-        f"In the rarest inferred group, {shares.min():.0%} of class {classes[shares.idxmin()]} resemble another class."
-    )
+    rarest = f"Only {shares.min():.0%} of class {classes[shares.idxmin()]} lies outside its usual inferred group."
     if first.cue is None:
         if _is_weak_on_rare(network, sample):
             return Decision("groups", reasons=[first.evidence, rarest, "The model is weaker on such images."])
         return _declined(first, f"{rarest} The model is no weaker on such images.")
-    misleading = how_misleading(network, sample, first.cue)
-    if misleading > _MISLEADING:
+    if misleads(quickest(network, sample), sample, first.cue):
         return Decision(
             "both", first.cue, [first.evidence, rarest, f"There, {first.cue.name} points to a wrong class."]
         )

@@ -29,7 +29,7 @@ from shortcutloc.commands.repair.effects import (
 )
 from .examples import before_and_after, keep_examples, removed_cue
 from .groups import given_groups, inferred_groups
-from .images import AS_IT_IS, RepairImages, Stratified, repair_images, was_training
+from .images import AS_IT_IS, RepairImages, Stratified, repair_images
 from .options import RepairOptions
 from .remedies import Decision, decide
 from .retraining import dfr_of, retrain_from
@@ -44,7 +44,7 @@ from ...methods.jobs import Job
 from ...pages.files import write_file
 from ...runner.inputs import asked_model
 from ...runner.kinds import KINDS, Cost, Count, Kind, Watch, make_job, output_bytes, save_outputs
-from ...runner.scoring import score_network
+from ...runner.scoring import score_network, was_training
 from ...runner.setup import Setup, check_memory, is_large, trained_bytes
 from ...stats.contributions import percent
 from ...stats.estimates import points
@@ -131,7 +131,7 @@ def _write_tables(
     "Write what was measured on the test images."
     data = setup.data
     write_file(run.folder / "effects.csv", effects_table(data, images, outputs))
-    write_file(run.folder / "scores.csv", score_table(images, outputs))
+    write_file(run.folder / "scores.csv", score_table(data, images, outputs))
     write_file(run.folder / "groups.csv", groups_table(data, images, outputs))
     if REPAIRED not in networks:
         return
@@ -292,6 +292,8 @@ class RepairRun(Kind):
             own["groups"] = digest(groups.values.to_numpy())
         elif self.decision.by_groups:
             own["groups"] = digest(data.options.encoder, ENCODER_FORMAT)
+        if len(data.copies):
+            own["copies"] = "left out"
         if data.settings.skew.sampled:
             test = data.whole_test
             own["test_fingerprint"] = digest(test.source.hashes(test.rows), test.labels)

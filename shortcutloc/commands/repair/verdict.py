@@ -5,18 +5,18 @@
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #856620bd
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 
-from ...common.messages import flag, some
+from ...common.messages import counted, flag, some
 from ...pages.result import Section
 from ...stats.contributions import percent
 from ...stats.estimates import SMALL_RELIANCE, Outcome, cell, points, span
 
 # %% auto #0
-__all__ = ['NETWORK_TITLES', 'errors_by_set', 'score_section', 'is_seen', 'repair_verdict', 'effect_lead', 'others_lead',
-           'effect_section', 'input_warnings']
+__all__ = ['NETWORK_TITLES', 'errors_by_set', 'score_section', 'is_seen', 'repair_verdict', 'repair_lead', 'effect_limits',
+           'others_lead', 'effect_section', 'input_warnings']
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #0a0ee55a
 _SETS = {
@@ -86,10 +86,17 @@ def _what_is_left(effects: pd.DataFrame, cue: str) -> tuple[str, str]:
 _NEAR_CHANCE = 0.8  # of the error of guessing
 
 
+def _shown_change(effects: pd.DataFrame, name: str) -> int:
+    "1 if a measure is shown to rise with the repair, -1 if it is shown to fall, and else 0."
+    rows = _measure(effects, name)
+    if "repaired" not in rows.index:
+        return 0
+    return int(rows["change_low"]["repaired"] > 0) - int(rows["change_high"]["repaired"] < 0)
+
+
 def _worst_group_gains(effects: pd.DataFrame) -> bool:
     "Whether the worst untouched group is shown to gain."
-    worst = _measure(effects, "worst group accuracy")
-    return "repaired" in worst.index and bool(worst["change_low"]["repaired"] > 0)
+    return _shown_change(effects, "worst group accuracy") > 0
 
 
 def _costs_little(effects: pd.DataFrame, classes: int) -> bool:
@@ -112,9 +119,11 @@ def repair_verdict(effects: pd.DataFrame, classes: int, edited: bool) -> tuple[s
     stays = _why_reliance_stays(effects, cue) if cue else None
     if is_seen(effects):
         reliance = [stays or _what_is_left(effects, cue)[1]] if cue else []
-        return "Retrained, not checked", " ".join(
-            [*reliance, "Nothing here shows how the new model does on real images."]
+        return _NOT_CHECKED, " ".join(
+            [*reliance, "Nothing here shows how the new model does on new, untouched images."]
         )
+    if _shown_change(effects, "worst group accuracy") < 0:
+        return _NOT_SHOWN, "Its worst group is shown to be worse than the original's."
     if not cue and _worst_group_gains(effects):
         return "Better on its worst group", "That group is inferred, so this does not show which cue is gone."
     if not cue:
@@ -128,57 +137,88 @@ def repair_verdict(effects: pd.DataFrame, classes: int, edited: bool) -> tuple[s
 
 
 _NOT_SHOWN = "Not shown to be repaired"
+_NOT_CHECKED = "Retrained, not checked"
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #9308a802
-def _before_and_after(rows: pd.DataFrame, describe: Callable[[pd.Series], str]) -> str:
-    shown = [name for name in ("original", "repaired") if name in rows.index]
-    return " ".join(f"{NETWORK_TITLES[name]}: {describe(rows.loc[name])}." for name in shown)
-
-
-def _worst_group(row: pd.Series) -> str:
-    return f"{percent(row['value'])} right, of {row['images']:,.0f} images of {row['about']}"
+def _about_change(effects: pd.DataFrame, name: str) -> str:
+    "How one measure goes from the original to the repaired model."
+    rows = _measure(effects, name)
+    before, after = rows.loc["original"], rows.loc["repaired"]
+    if name == "reliance":
+        cue = _measure(effects, "cue")["about"].iloc[0]
+        left = (
+            "too few for an interval" if pd.isna(after["low"]) else f"95% interval {span(after['low'], after['high'])}"
+        )
+        return f"The reliance on {cue} goes from {points(before['value'])} to {points(after['value'])} points ({left})"
+    if name == "worst group accuracy":
+        first, second = (
+            f"{percent(row['value'])} ({row['about']}, {counted(int(row['images']), 'image')})"
+            for row in (before, after)
+        )
+        return f"The worst group's accuracy goes from {first} to {second}"
+    among = counted(int(after["images"]), "untouched test image")
+    return f"The balanced error on {among} goes from {percent(before['value'])} to {percent(after['value'])}"
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #9f98de63
-def _cost(rows: pd.DataFrame) -> str:
-    if "repaired" not in rows.index:
-        return ""
-    before, after = rows.loc["original"], rows.loc["repaired"]
-    low, high = after["change_low"], after["change_high"]
-    what = "A cost" if low > 0 else "A gain" if high < 0 else "No clear change"
-    interval = "too few for an interval" if pd.isna(low) else f"95% interval of the change: {span(low, high)} points"
-    errors = f"from {percent(before['value'])} to {percent(after['value'])}"
-    return f"{what}. On {after['images']:,.0f} test images as they are, the balanced error goes {errors} ({interval})."
+_BETTER = {"reliance": -1, "worst group accuracy": 1, "untouched error": -1}  # the sign of a good change
+
+
+def _gain_and_cost(effects: pd.DataFrame) -> dict[str, str]:
+    "The sentences on all measures, under those two headings."
+    shown: dict[str, list[str]] = {"Gain": [], "Cost": []}
+    unsure: dict[str, list[str]] = {"Gain": [], "Cost": []}
+    for name, better in _BETTER.items():
+        rows = _measure(effects, name)
+        if "repaired" not in rows.index or (is_seen(effects) and name != "reliance"):
+            continue
+        change = rows["value"]["repaired"] - rows["value"]["original"]
+        if name == "reliance":
+            change = abs(rows["value"]["repaired"]) - abs(rows["value"]["original"])
+        heading = "Gain" if better * change >= 0 else "Cost"
+        if _shown_change(effects, name):
+            shown[heading].append(f"{_about_change(effects, name)}.")
+        else:
+            unsure[heading].append(f"{_about_change(effects, name)}, which may be noise.")
+    lead = {heading: " ".join([*(shown[heading] or ["None is shown."]), *unsure[heading]]) for heading in shown}
+    if is_seen(effects):
+        lead["Gain"] = " ".join([*shown["Gain"], *unsure["Gain"]] or ["Not known."])
+        why = "The data has no test split, and the original has probably trained on all of its images."
+        lead["Cost"] = " ".join([*shown["Cost"], *unsure["Cost"], f"Not known. {why}"])
+    return lead
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #3dc311b7
-def _how_to_check() -> str:
-    "What stands in place of the worst group and the cost."
-    return (
-        "The held-out images came from your training images, so only the reliance is reported. For the worst "
-        f"group and the cost, give `evaluate` images that the original has not seen, and both {flag('weights')}."
-    )
+_WHERE = "in the folder model/ of the results (in Python, the result's `model`)"
 
 
-def effect_lead(effects: pd.DataFrame, retrained: bool = True) -> dict[str, str]:
-    "The reliance, the worst group and the cost, and what limits them, by their headings."
-    lead = {
-        "Reliance": _before_and_after(
-            _measure(effects, "reliance"), lambda row: row["about"][0].lower() + row["about"][1:]
-        )
-    }
-    if is_seen(effects):
-        lead["To check"] = _how_to_check() if retrained else ""
+def repair_lead(effects: pd.DataFrame, classes: int, edited: bool) -> dict[str, str]:
+    "The opening for a network that was retrained, by headings. `edited` says that the cue was swapped or painted."
+    heading, verdict = repair_verdict(effects, classes, edited)
+    compare = f"give `evaluate` images that the original has not seen, and both models as {flag('weights')}"
+    if heading == _NOT_CHECKED:
+        which = f"Check the new model before you use it. It is {_WHERE}."
+        step = f"For the worst group and the cost, {compare}."
+    elif heading == _NOT_SHOWN:
+        which = f"Keep the original for now. The new model is {_WHERE}."
+        step = f"More test images may tell the two apart: {compare}."
     else:
-        lead["Worst group"] = _before_and_after(_measure(effects, "worst group accuracy"), _worst_group)
-        lead["Untouched images"] = _cost(_measure(effects, "untouched error"))
+        which = f"Use the new model, which is {_WHERE}."
+        step = (
+            "Check below that what it was taught to ignore is no real feature. "
+            f"Then give it to `audit` as {flag('weights')}, since another shortcut may remain."
+        )
+    return {heading: f"{which} {verdict}"} | _gain_and_cost(effects) | {"Next": step}
+
+# %% ../../../nbs/api/commands/repair/verdict.ipynb #7dacaa0f
+def effect_limits(effects: pd.DataFrame) -> dict[str, str]:
+    "Sentences on groups that training lacks and on copies, by their headings."
+    limits = {}
     scarce = [f"{row.about} ({row.images:.0f})" for row in _measure(effects, "scarce in training").itertuples()]
     if scarce:
-        lead["Training lacks"] = f"Too few images to learn from, with their counts: {some(scarce)}."
-    copies = _measure(effects, "copies left out")["images"].sum()
+        limits["Training lacks"] = f"Too few images to learn from, with their counts: {some(scarce)}."
+    copies = int(_measure(effects, "copies left out")["images"].sum())
     if copies:
-        lead["Copies"] = (
-            f"These figures leave out {copies:,.0f} test images that have a copy in training. The tables count them."
-        )
-    return {name: text for name, text in lead.items() if text}
+        limits["Copies"] = f"These figures leave out {counted(copies, 'test image')} with a copy in training."
+    return limits
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #76c1b67c
 def others_lead(others: pd.DataFrame) -> dict[str, str]:
@@ -210,7 +250,8 @@ def effect_section(effects: pd.DataFrame) -> Section:
         if len(rows):
             columns[title] = {row.Index: cell(points(row.value), row.low, row.high, 0) for row in rows.itertuples()}
     table = pd.DataFrame(columns).rename(NETWORK_TITLES).rename_axis("Network").fillna("–")
-    return Section("On held-out images [95% interval]", table=table.reset_index())
+    among = "images that the retraining left out" if is_seen(effects) else "the test images"
+    return Section(f"On {among} [95% interval]", table=table.reset_index())
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #bbe32428
 def input_warnings(scores: pd.DataFrame, classes: Sequence[str], normalize: str) -> list[str]:

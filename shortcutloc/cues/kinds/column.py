@@ -147,6 +147,11 @@ class ColumnFinding(Finding):
         return self.is_of_files and self.cue.column == "bytes_per_pixel"
 
     @property
+    def is_ignored(self) -> bool:
+        "Whether the model's score is shown to move little with it, either way."
+        return bool(self.pull.low > 1 - LEAST_PULL and self.pull.high < LEAST_PULL)
+
+    @property
     def figures(self) -> dict[str, Any]:
         return {"detectability": self.detectability, "pull": self.pull}
 

@@ -28,7 +28,7 @@ from ...stats.reliance import Comparison
 from ...stats.scores import mean_rate
 
 # %% auto #0
-__all__ = ['FITTED', 'CAUTION', 'SHOWN', 'InferredGroups', 'infer_groups', 'looks_like', 'inferred_table', 'Group',
+__all__ = ['FITTED', 'CAUTION', 'SHOWN', 'InferredGroups', 'infer_groups', 'looks_like', 'group_title', 'inferred_table', 'Group',
            'GroupsFinding', 'Tested', 'groups_finding']
 
 # %% ../../../nbs/api/cues/kinds/groups.ipynb #2817b04f
@@ -102,6 +102,11 @@ def looks_like(inferred: pd.DataFrame, classes: Sequence[str]) -> pd.Series:
     numbers = {f"like {name}": label for label, name in enumerate(classes)}
     return inferred["attribute"].map(numbers).fillna(-1).astype(int)
 
+# %% ../../../nbs/api/cues/kinds/groups.ipynb #c08957e0
+def group_title(like: int) -> str:
+    "What a report calls the images that look like the class with this number."
+    return f"group {like + 1}"
+
 # %% ../../../nbs/api/cues/kinds/groups.ipynb #e1980623
 def inferred_table(listing: Listing, found: pd.DataFrame) -> pd.DataFrame:
     "`inferred.csv`, for the rows that are `found`."
@@ -132,13 +137,29 @@ class GroupsFinding(Finding):
 
     groups: Sequence[Group]  # by class
     split: str  # of the held-out images
+    seen: bool = False  # whether the model has probably trained on those, so that there are no accuracies
+
+    def share(self, group: Group) -> float:
+        "How much of its class's sampled training images a group holds."
+        return group.training / max(1, sum(each.training for each in self.groups if each.label == group.label))
+
+    @property
+    def most_usual(self) -> list[Group]:
+        "The two usual groups that hold the most of their classes."
+        return sorted((each for each in self.groups if each.like == each.label), key=self.share, reverse=True)[:2]
+
+    @property
+    def shown(self) -> list[Group]:
+        "Those, the usual groups of the classes with the weakest rare groups, and then these rare groups."
+        groups = [*self.most_usual, *(usual for _, usual in self.weakest), *(rare for rare, _ in self.weakest)]
+        return list({(each.label, each.like): each for each in groups}.values())
 
     @property
     def weakest(self) -> list[tuple[Group, Group]]:
-        "Up to two rare groups with the most mistakes, each with the usual group of its class."
+        "Up to two rare groups with the most mistakes, or else the rarest, each with the usual group of its class."
         usual = {group.label: group for group in self.groups if group.label == group.like}
         rare = [g for g in self.groups if g.label != g.like and g.label in usual and len(g.examples) >= SHOWN // 2]
-        rare.sort(key=lambda group: (np.nan_to_num(group.tested * (group.accuracy.mean - 1)), -group.training))
+        rare.sort(key=lambda group: (np.nan_to_num(group.tested * (group.accuracy.mean - 1)), self.share(group)))
         return [(group, usual[group.label]) for group in rare[:2]]
 
 # %% ../../../nbs/api/cues/kinds/groups.ipynb #bda4b7bc
@@ -149,6 +170,7 @@ class Tested(NamedTuple):
     split: str
     scores: np.ndarray
     clusters: np.ndarray
+    seen: bool = False  # whether the model has probably trained on them after all
 
 # %% ../../../nbs/api/cues/kinds/groups.ipynb #ae3650a4
 def groups_finding(
@@ -164,10 +186,12 @@ def groups_finding(
     groups = []
     for label, value in sorted(set(zip(images.labels.tolist(), images.attributes.tolist()))):
         own = (labels == label) & (values == value)
-        accuracy = mean_rate(right[own], tested.clusters[own]).estimate if own.any() else Estimate()
+        accuracy = mean_rate(right[own], tested.clusters[own]).estimate if own.any() and not tested.seen else Estimate()
         examples = images[(images.labels == label) & (images.attributes == value)]
         groups.append(Group(label, value, examples, len(examples) - own.sum(), own.sum(), accuracy))
     usual = values == labels
     both = np.isin(labels, np.intersect1d(labels[usual], labels[~usual]))
-    gap = Comparison(both, usual, labels, tested.clusters).differences(right[:, None])[0] if both.any() else Estimate()
-    return GroupsFinding(cue, effect=gap, groups=groups, split=tested.split)
+    gap = Estimate()
+    if both.any() and not tested.seen:
+        (gap,) = Comparison(both, usual, labels, tested.clusters).differences(right[:, None])
+    return GroupsFinding(cue, effect=gap, groups=groups, split=tested.split, seen=tested.seen)

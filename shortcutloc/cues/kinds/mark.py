@@ -152,7 +152,9 @@ class Mark(SwapCue):
             return super().swap_all(cues, own, source)
         ours = torch.stack([mark.masks(own.source, own.rows) for mark in marks]).any(0)
         theirs, cores = torch.stack([mark.traces(source.source, source.rows) for mark in marks]).any(0).split(1, 1)
-        unmarked = lifted(source.pixels, theirs)
+        giving = np.arange(len(theirs)) if source.gives is None else np.flatnonzero(source.gives)
+        unmarked = source.pixels.clone()  # an image that gives nothing stays the same with and without its mark
+        unmarked[giving] = lifted(source.pixels[giving], theirs[giving])
         marked = unmarked.lerp(source.pixels, fitted_to(cores, unmarked))
         theirs = fitted_to(theirs, own.pixels)
         if own.training:

@@ -37,12 +37,11 @@ def _file_named(name: str, listing: Listing) -> Path:
     "The one file that a name stands for."
     if (given := Path(name).expanduser()).is_file():
         return given
+    paths = listing.images.paths or []
+    if listed := [path for row, path in enumerate(paths) if listing.name(row) == name]:
+        return listed[0]
     parts = PurePosixPath(name.replace("\\", "/").casefold()).parts
-    fitting = {
-        path
-        for path in listing.images.paths or []
-        if PurePosixPath(path.as_posix().casefold()).parts[-len(parts) :] == parts
-    }
+    fitting = {path for path in paths if PurePosixPath(path.as_posix().casefold()).parts[-len(parts) :] == parts}
     if not fitting:
         raise InputError(f"The example {name} is no file, and no image of the data has that name.")
     if len(fitting) > 1:

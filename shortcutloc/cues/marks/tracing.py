@@ -150,9 +150,13 @@ def core_of(image: Tensor, mask: Tensor, patches: Tensor, style: str, ink: Tenso
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #e383cde8
 def fitted_to(masks: Tensor, pixels: Tensor) -> Tensor:
     "The masks as 0 and 1, at the size and on the device of the `pixels`. A pixel that touches a mask is in it."
-    as_channels = masks.transpose(0, 1).contiguous(memory_format=torch.channels_last)  # which are pooled side by side
-    pooled = F.adaptive_max_pool2d(as_channels.float(), (pixels.shape[2], pixels.shape[3]))
-    return pooled.transpose(0, 1).contiguous().to(pixels)
+    for axis in (2, 3):  # `adaptive_max_pool2d` gives the same, and takes three times as long
+        old, new = masks.shape[axis], pixels.shape[axis]
+        first = np.arange(new) * old // new
+        last = (np.arange(1, new + 1) * old - 1) // new
+        touched = [np.minimum(first + step, last) for step in range((last - first).max() + 1)]
+        masks = torch.from_numpy(np.any([masks.cpu().numpy().take(each, axis) for each in touched], 0))
+    return masks.to(pixels)
 
 
 def lifted(pixels: Tensor, masks: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from .status import MlflowRun, files_in, is_behind
 from ..networks import saved_network, weights_path
 
 # %% auto #0
-__all__ = ['mirrored_runs', 'Mirror', 'log_run']
+__all__ = ['REPORT', 'mirrored_runs', 'Mirror', 'log_run', 'log_report']
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #9fd7ebd8
 _PARENT = NetworkId()
@@ -122,10 +122,10 @@ class Mirror:
             self.logged[key] = metrics[-1].step
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #fe678cd8
-def _log_files(mirror: Mirror, folder: Path, found: Any) -> None:
+def _log_files(mirror: Mirror, files: Iterable[Path], found: Any) -> None:
     place = local_place(mirror.store, found.info.artifact_uri)
     everything = mirror.record.uploads_to == mirror.store.target
-    for file in files_in(folder):
+    for file in files:
         if place:
             link(file, place / file.name)
         elif everything or may_be_shared(file):
@@ -158,7 +158,7 @@ def _log_network(mirror: Mirror, network: NetworkId) -> None:
         saved = replace(saved, card=shared_card(saved.card)) if mirror.holds_back else saved
         model = log_model(mirror.store, mirror.client, found, saved, mirror.name(network), new)
     _log_scores(mirror, found, mirror.record.networks[network], model)
-    _log_files(mirror, run.network(network), found)
+    _log_files(mirror, files_in(run.network(network)), found)
     if network != _PARENT:
         _close(mirror, found)
 
@@ -170,10 +170,17 @@ def _rename(mirror: Mirror, network: NetworkId) -> None:
         mirror.client.update_run(found.info.run_id, name=name)
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #135d51b4
+def _description(record: Record) -> str:
+    "The verdict, or else the title, as Markdown that shows just that text."
+    return re.sub(r"[][\\<>`*_~]", r"\\\g<0>", record.verdict or record.title)[:_LONGEST_TAG]
+
+
+_LONGEST_TAG = 5000  # characters, which every kind of MLflow store takes
+
+
 def _describe(mirror: Mirror, parent: Any) -> None:
-    text = mirror.record.verdict or mirror.record.title
     if DESCRIPTION not in parent.data.tags or mirror.has_more_for(parent):
-        mirror.client.set_tag(parent.info.run_id, DESCRIPTION, re.sub(r"[][\\<>`*_~]", r"\\\g<0>", text))
+        mirror.client.set_tag(parent.info.run_id, DESCRIPTION, _description(mirror.record))
 
 # %% ../../../nbs/api/store/mirror/logging.ipynb #48174a90
 def log_run(mirror: Mirror) -> dict[str, str]:
@@ -194,9 +201,20 @@ def log_run(mirror: Mirror) -> dict[str, str]:
             _log_network(mirror, network)
     if is_behind(mirror.store, MlflowRun.of(parent), run.folder) or mirror.has_more_for(parent):
         _log_scores(mirror, parent, mirror.record.metrics)
-        _log_files(mirror, run.folder, parent)
+        _log_files(mirror, files_in(run.folder), parent)
         _describe(mirror, parent)
         if mirror.has_more_for(parent):
             mirror.client.set_tag(parent.info.run_id, HELD_BACK, "false")
         _close(mirror, parent)
     return {str(network): mirror.get(network).info.run_id for network in mirror.record.networks}
+
+# %% ../../../nbs/api/store/mirror/logging.ipynb #e8379cf7
+REPORT = "report.html"
+
+
+def log_report(mirror: Mirror, before: Record) -> None:
+    "Give a logged run its new report and verdict. `before` is its record without those."
+    parent = mirror.get()
+    _log_files(mirror, [mirror.run.folder / REPORT, mirror.run.folder / "run.json"], parent)
+    if not mirror.holds_back and parent.data.tags.get(DESCRIPTION) == _description(before):
+        mirror.client.set_tag(parent.info.run_id, DESCRIPTION, _description(mirror.record))

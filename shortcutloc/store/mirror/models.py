@@ -76,10 +76,20 @@ def loading_code(store: Store, model_id: str, saved: SavedNetwork) -> str:
     needed = {"model": "net.py:make"} if saved.card.own_model and not has_graph(saved) else {}
     needed |= {"transform": "file.py:name"} if saved.card.transform else {}
     config = f", model_config={needed}" * bool(needed)
-    lines = ["import mlflow", "", f"mlflow.set_tracking_uri({without_password(store.uri)!r})"]
-    lines += ["# Give your own code again, in model_config."] * bool(needed)
-    lines += [f"model = mlflow.pyfunc.load_model({f'models:/{model_id}'!r}{config})"]
-    return "\n".join([*lines, "# model.predict(images) takes an array (N, height, width, 3) of plain images."])
+    lines = [
+        "import mlflow",
+        "",
+        f"client = mlflow.MlflowClient({without_password(store.uri)!r})  # your own tracking address stays as it is",
+        f"place = client.get_logged_model({model_id!r}).artifact_location",
+        "folder = mlflow.artifacts.download_artifacts(place, tracking_uri=client.tracking_uri)",
+    ]
+    if needed:
+        lines.append("# Give your own code again, in model_config.")
+    lines.append(f"model = mlflow.pyfunc.load_model(folder{config})")
+    depths = "uint8 or uint16" if saved.card.white else "uint8"
+    return "\n".join(
+        [*lines, f"# model.predict(images) takes an array (N, height, width, 3) of {depths}, not normalized."]
+    )
 
 # %% ../../../nbs/api/store/mirror/models.ipynb #0aea8fd9
 def add_loading_code(store: Store, client: Any, model: Any, saved: SavedNetwork) -> None:

@@ -31,10 +31,11 @@ def _differences(record: Record, first: Mapping[str, str]) -> list[str]:
 def parent_name(record: Record, first: Mapping[str, str]) -> str:
     "The name of a run. `first` holds the parameters of the run that it is compared with."
     front = [
+        record.kind,
         f"s{record.seed}" if "seed" in record.settings else "",
         setting_mark(record),
         record.run_name,
-        record.label,
+        "" if record.label == record.kind else record.label,
         *_differences(record, first),
     ]
     about = " on ".join(str(record.settings[name]) for name in ("model", "data") if name in record.settings)

@@ -18,7 +18,7 @@ from typing import IO, Any, cast
 
 from ...common.messages import InputError, flag, progress, say, warn
 from ...common.network_id import NetworkId
-from ..folders import UNTRACKED, Busy, Done, Run, Store, claimed
+from ..folders import UNTRACKED, Busy, Done, Record, Run, Store, claimed
 from shortcutloc.store.mirror.connection import (
     KEY,
     KIND,
@@ -28,7 +28,7 @@ from shortcutloc.store.mirror.connection import (
     our_experiments,
     using_mlflow,
 )
-from .logging import Mirror, log_run
+from .logging import Mirror, log_report, log_run
 from .models import local_place
 from .status import MlflowRun, ids_if_complete, is_stale, local_parents
 from ..networks import check_files
@@ -204,14 +204,18 @@ class Tracker:
             self._try(lambda: live.mirror.mark(status))
             raise
 
+    def _stays_here(self, run: Run) -> bool:
+        "Whether a run was not tracked, and has no leave to go to this store's server."
+        return bool(self.store.server) and run.record.mirror == UNTRACKED and run.record.uploads_to != self.store.target
+
+    def mirror_report(self, run: Run, before: Record) -> None:
+        "Mirror the report and the verdict that a logged run has got since its record was `before`."
+        if not self._stays_here(run):
+            self._try(lambda: log_report(self._open(run), before))
+
     def mirror(self, run: Run) -> Done:
         "Mirror a finished run. A server gets one that was not tracked only with leave to upload it."
-        if (
-            self.enabled
-            and self.store.server
-            and run.record.mirror == UNTRACKED
-            and run.record.uploads_to != self.store.target
-        ):
+        if self.enabled and self._stays_here(run):
             say(f"Run {run.key} was not tracked, and stays here. {flag('upload_images', True)} sends it to the server.")
             return Done(run)
         if self._process:
