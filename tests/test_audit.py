@@ -195,7 +195,7 @@ def test_columns_are_scored_unless_they_restate_or_identify(cli, tmp_path):
     found = result.findings.query("kind == 'column'").set_index("cue")
     assert sorted(found.index) == ["<b>site", "age"] and found["flagged"].all()
     assert found["detectability_low"]["<b>site"] > 0.7 > found["detectability"]["age"]
-    assert "Unique to each row, and left out: number" in repr(result)
+    assert "Unique to each row, and left out: number" in result.save("out")[-1].read_text("utf-8")
     assert "<b>site" not in result.save("out")[-1].read_text("utf-8")
 
     pd.read_csv(table).drop(columns="<b>site").to_csv(table, index=False)
@@ -241,7 +241,7 @@ def test_recompressed_copies_across_the_splits_are_listed(tmp_path):
     as_files(tmp_path / "scans" / "test", images[80:], labels[80:]).unlink()
     Image.open("scans/train/b/7.png").resize((40, 40)).save("scans/test/b/again.jpg", quality=90)
     result = sl.audit("scans", Reads(), size=16)
-    assert flagged(result)["cue"].tolist() == ["1 of 41 test images have a copy in training"]
+    assert flagged(result)["cue"].tolist() == ["1 of 41 test images has a copy in training"]
     result.save("out")
     assert [Path(name).name for name in pd.read_csv("out/copies.csv").iloc[0, :2]] == ["again.jpg", "7.png"]
 

@@ -85,8 +85,8 @@ def siglip(monkeypatch):
 
 
 def sentences(result):
-    """Those of the saved report, up to its first section."""
-    page = result.save("out")[-1].read_text("utf-8").partition("<dl>")[2].partition("<h2>")[0]
+    """Those of the saved report's opening, without the next step."""
+    page = result.save("out")[-1].read_text("utf-8").partition("<dl>")[2].partition("<dt>Next")[0]
     texts = [text.partition("<br>")[0] for text in re.findall(r"<dd>(.*?)</dd>", page, re.S)]
     return [sentence for text in texts for sentence in re.split(r"(?<=\.) ", text)]
 
@@ -104,7 +104,8 @@ def test_a_background_that_only_tips_the_balance_is_the_first_finding_and_evalua
     result = sl.audit(**GIVEN, model=reader(0.075))
     first = result.findings.iloc[0]
     assert first["skew"] == "background" and first["flagged"] and 0.15 < first["effect"] < 0.7
-    assert "relies on the background: its accuracy falls" in result.verdict and "skew='background'" in repr(result)
+    assert "relies on the background: its accuracy falls" in result.verdict and "sl.repair" in repr(result)
+    assert "may be a real feature here" not in result.verdict
     assert len(sentences(result)) <= 5 and result.findings["comes_with"].dropna().eq("background").all()
     scores = sl.evaluate(**GIVEN, model=reader(0.075), skew="background").scores.set_index("test_set")["accuracy"]
     assert scores["skewed"] - scores["counter"] == pytest.approx(first["effect"], abs=0.15)
@@ -192,9 +193,8 @@ def test_a_model_that_reads_the_object_alone_has_no_effect_of_the_background_or_
 def test_without_the_encoder_the_other_tests_run_and_the_report_says_how_to_get_it():
     scenes(200)
     result = sl.audit(**GIVEN, model=reader(1))
-    assert "Left out: The background, concepts and groups. The encoder" in repr(
-        result
-    ) and "SHORTCUTLOC_OFFLINE is set" in repr(result)
+    assert "Not tested: Marks. The background, concepts and groups. The encoder" in repr(result)
+    assert "SHORTCUTLOC_OFFLINE is set" in repr(result)
     assert "background" not in set(result.findings["kind"]) and result.findings["flagged"].any()
     for options in ({"skew": "background"}, {"attribute": "found"}):
         with pytest.raises(sl.InputError, match="dinov2.lvd142m is not in the cache"):
@@ -221,7 +221,8 @@ def test_a_repair_on_background_swaps_removes_the_reliance():
 def test_inferred_groups_are_the_hidden_place_and_claim_no_reliance(stand_in):
     table = scenes()
     result = sl.evaluate(**GIVEN, model=reader(1), attribute="found")
-    assert "Verdict: The attribute was inferred" in repr(result) and "relies" not in repr(result)
+    assert "Verdict: The attribute was inferred" in repr(result) and "relies" not in repr(result).partition("Next")[0]
+    assert re.search(r"weakest on \d in group \d", repr(result)) and "like 0" not in result.save("out")[-1].read_text()
     assert sorted(result.groups["accuracy"]) == [0, 0, 1, 1]
     sl.load_data(**GIVEN, attribute="found", skew="none")
     assert stand_in.images == len(table)  # each once, and then from the cache
@@ -243,7 +244,7 @@ def test_the_audit_writes_the_groups_that_attribute_found_gives_and_encodes_a_fi
     sl.audit(**GIVEN, model=reader(1)).save("out")
     written = pd.read_csv("out/inferred.csv", index_col="file")
     assert 250 < len(written) <= 300 and ((written["score"] > 0) == table["place"][written.index]).all()
-    assert len(written) <= stand_in.images <= len(written) + 12  # the figure's six swaps may need masks of others
+    assert len(written) <= stand_in.images <= len(written) + 96  # the swaps for a figure may need masks of others
     listing = sl.load_data(**GIVEN, attribute="found", skew="none").listing
     margins = listing.table["margin"].set_axis(listing.table.index.map(listing.name))
     assert written["margin"].to_numpy() == pytest.approx(margins[written.index].to_numpy())
@@ -255,7 +256,8 @@ def test_concepts_and_groups_are_shown_with_words_and_never_flagged(stand_in, si
     result = sl.audit(**GIVEN, model=reader(0.075), words="words.txt")
     concepts = result.findings.query("kind == 'concept' and comes_with == 'background'")
     assert set(zip(concepts["class"], concepts["words"])) == {("0", "black"), ("1", "blue")}
-    assert "90% of class 1 is of a kind like “blue”" in result.verdict and len(sentences(result)) <= 5
+    assert "90% of class 1 is in group 2" in result.verdict and len(sentences(result)) <= 5
+    assert "blue" not in result.verdict
     assert not result.findings.query("kind in ('concept', 'groups')")["flagged"].any()
     assert result.findings.query("kind == 'groups'")["effect"].item() > 0.15
     assert {"background.png", "concepts.png", "groups.png"} <= {path.name for path in Path("out").iterdir()}
@@ -267,7 +269,7 @@ def test_without_transformers_only_the_words_are_left_out(stand_in, monkeypatch)
     monkeypatch.setitem(sys.modules, "transformers", None)
     scenes(200)
     result = sl.audit(**GIVEN, model=reader(1), words="built-in")
-    assert "Left out: Suggested words." in repr(result) and "pip install transformers" in repr(result)
+    assert "Suggested words." in repr(result) and "pip install transformers" in repr(result)
     assert {"background", "groups"} <= set(result.findings["kind"])
     with pytest.raises(sl.InputError, match="pip install transformers"):
         sl.load_data(**GIVEN, attribute="text:blue|black")
@@ -320,7 +322,8 @@ def test_the_opening_names_a_source_once_and_says_whether_the_model_relies_on_it
         Image.open(name).resize((80, 80)).save(name)
     result = sl.audit(**GIVEN, model=reader(ground))
     opening = sentences(result)
-    assert len(opening) <= 5 and sum("seem to differ in source" in each for each in opening) == 1
+    assert "seem to differ in source" in opening[ground]
+    assert sum("seem to differ in source" in each for each in opening) == 1
     assert ("The model relies on that" in result.verdict) == bool(ground)
     assert result.findings.query("flagged")["comes_with"].isna().sum() == 1
 

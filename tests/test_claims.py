@@ -94,7 +94,7 @@ def test_a_repair_mends_the_cue_of_the_users_model(two_cues, loaded):
     labels = np.arange(200) % 2
     reversed_corner = torch.from_numpy(images_of(labels, 1 - labels, labels, seed=1)).permute(0, 3, 1, 2) / 255
     assert (fixed.model(reversed_corner).argmax(1).numpy() == labels).mean() > 0.95
-    assert re.search("\nRetrained, not checked: (Under 5|.* Up to [5-9])", repr(fixed))
+    assert re.search("\nRetrained, not checked: Check the new model .* (Under 5|Up to [5-9])", repr(fixed))
 
 
 def test_every_command_with_weights_asks_that_model(two_cues):
@@ -120,7 +120,7 @@ def test_a_repair_that_leaves_the_reliance_says_so_and_names_the_missing_group()
     test = images_of(test_marks, test_marks, seed=2), test_labels, test_marks
     fixed = sl.repair({"train": (pixels[kept], labels[kept], marks[kept]), "test": test}, corner_network(), **QUICK)
     assert fixed.model is not None and "Repaired" not in repr(fixed)
-    assert "Not shown to be repaired: The new model is not shown to rely less" in repr(fixed)
+    assert re.search("Not shown to be repaired: Keep the original.* is not shown to rely less", repr(fixed))
     assert re.search(r"Training lacks: .*1 with 0 \(0\)", repr(fixed))
     assert "as good as the best" not in repr(fixed) and "DFR reaches" not in repr(fixed)
 
@@ -165,11 +165,19 @@ def leaky():
 @pytest.mark.parametrize("name", ["evaluate", "audit"])
 def test_copies_come_first_with_the_score_on_the_rest(cli, leaky, name):
     status, out, _ = cli(name, *leaky)
-    lead = out[re.search(r"^(Copies|Verdict): ", out, re.M).start() :].splitlines()[0]
-    assert status == 0 and lead == (
-        "Copies: 40 of the 80 test images have a copy in training (1 under another label): the model's accuracy is "
+    lead = re.search(r"^(Accuracy|The data|The model): .*", out, re.M)[0]
+    copies = (
+        "40 of the 80 test images have a copy in training (1 under another label): the model's accuracy is "
         "22.5% on those and 100.0% on the other 40, which include no image of class c."
     )
+    assert status == 0 and copies in out
+    if name == "audit":
+        assert lead.startswith(f"The data: {copies}")
+    else:
+        assert lead.startswith("Accuracy: Report 100.0%") and "No image of class c is left" in lead
+        for table in ("scores", "groups", "confusion"):
+            assert pd.read_csv(f"results/evaluate/{table}.csv")["images"].sum() == 40
+        assert len(pd.read_csv("results/evaluate/predictions.csv")) == 80
     assert "train3" not in Path("results", name, "report.html").read_text("utf-8")
 
 

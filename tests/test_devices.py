@@ -1,17 +1,23 @@
 """Every command keeps its tensors on one device. These run on CUDA where there is one, and else on a stand-in."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
 from helpers import TINY
+from safetensors.torch import save_file
 from stand_in_device import NAME, stand_in_device
 from test_background import GIVEN, reader, scenes, stand_in  # noqa: F401
 
 import shortcutloc as sl
 from shortcutloc.commands.mitigate.options import METHOD_NAMES
+from shortcutloc.cues import encoder
+from shortcutloc.cues.marks import patches
 from shortcutloc.data.built_in import write_scenes
+from shortcutloc.data.kept import cache_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::shortcutloc.ShortcutWarning")
 
@@ -77,6 +83,31 @@ def test_an_audit_and_an_evaluation_with_the_encoders_masks(device):
     scores = sl.evaluate(**given, skew="background").scores.set_index("test_set")["accuracy"]
     assert first["skew"] == "background" and first["flagged"]
     assert scores["skewed"] - scores["counter"] == pytest.approx(first["effect"], abs=0.15)
+
+
+def test_the_real_encoders_run_on_the_device(device, monkeypatch):
+    "They are timm's own networks, read from files of random weights."
+
+    def untrained(repository, files, cache):
+        folder = cache / "encoder" / repository
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(timm.create_model(repository.removeprefix("timm/")).state_dict(), folder / "model.safetensors")
+        return folder
+
+    for module in (encoder, patches):
+        monkeypatch.setattr(module, "from_hub", untrained)
+    scenes(40)
+    made = {}
+    for name in ("cpu", device.name):
+        torch.manual_seed(0)
+        images = sl.load_data(**GIVEN, cache=f"cache-{name}").train.clean[:2]
+        source = replace(images.source, device=name, derived={})
+        encoded = encoder.Encoded(source)
+        made[name] = encoded.tokens(images.rows).flatten().float(), patches.kept_patches(source)[images.rows].ravel()
+        networks = encoded.encoder, patches.load_mark_encoder(cache_folder(source.cache))
+        assert {next(each.parameters()).device.type for each in networks} == {name}
+    for first, second in zip(*made.values()):
+        assert np.corrcoef(first, second)[0, 1] > 0.99
 
 
 def test_an_audit_that_trains_its_own_network(device):

@@ -49,7 +49,7 @@ def table_of(splits):
 def test_every_image_is_scored_and_listed(splits):
     result = sl.evaluate(table_of(splits), ByBrightness(), attribute="site", normalize="none")
     assert result.groups["images"].tolist() == [20] * 4 and result.groups["accuracy"].tolist() == [1, 1, 0.75, 1]
-    assert "all 80 images" in repr(result) and "The worst is ill with north: 75.0% of 20" in repr(result)
+    assert "on 80 test images" in repr(result) and "weakest on ill with north, with 75.0% of 20" in repr(result)
     assert "answering ill is 12.5 points higher for south" in repr(result)
     result.save("out")
     listed = pd.read_csv("out/predictions.csv")
@@ -146,7 +146,7 @@ def test_the_confusion_table_and_the_failures_are_those_of_the_predictions():
     result = sl.evaluate(**GIVEN, model=reader(1))
     counted = result.predictions.groupby(["label", "predicted"]).size().rename("images").reset_index()
     assert result.confusion.to_numpy().tolist() == counted.to_numpy().tolist() and len(counted) == 4
-    assert f"gets {result.predictions['correct'].mean():.1%} of 60 test images right" in repr(result)
+    assert f"Report {result.predictions['correct'].mean():.1%} (" in repr(result)
     captions = {axis.get_xlabel() for axis in result._files()["failures.png"].axes}
     assert captions <= {"is 0, says 1", "is 1, says 0"}
     assert "failures.png" not in sl.evaluate(**GIVEN, model=reader(0))._files()

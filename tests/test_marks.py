@@ -201,7 +201,7 @@ def test_bad_examples_are_refused(stand_in, examples, message):
 
 def test_without_its_encoder_an_audit_says_that_marks_were_left_out():
     scans(count=60)
-    assert "Marks." in repr(sl.audit(model=reader(0), **GIVEN)).partition("Left out")[2]
+    assert "Marks." in repr(sl.audit(model=reader(0), **GIVEN)).partition("Not tested")[2]
     with pytest.raises(sl.InputError, match="needs the search for marks"):
         sl.audit(model=reader(0), examples="0.png,2.png", **GIVEN)
 

@@ -100,7 +100,8 @@ def test_an_audit_and_a_repair_without_images_keep_their_tables(table, store):
     options = {"data": "colored-mnist", "limit": 400, "test_limit": 100, "classes": "0,1", "store": store}
     model = sl.load_network(sl.mitigate(**options, methods="erm", seeds=1, frequency=1).runs["run_id"][0], store)
     result = sl.repair(**options, model=model, images=False, track=False)
-    assert result.model is not None and {name for name in saved(result)[0] if name.endswith(".png")} == {"repair.png"}
+    figures = {name for name in saved(result)[0] if name.endswith(".png")}
+    assert result.model is not None and figures == {"repair.png", "effects.png"}
     assert "cue.png" not in saved(sl.load_result(result.run_id, store), "again")[0]
     assert not list(store.rglob("pictures.npz"))
 

@@ -58,7 +58,7 @@ def test_with_no_split_it_retrains_on_nine_tenths_and_claims_nothing_of_real_ima
     assert set(fixed.effects["measure"]) == ({"seen"} if "remedy" in options else {"seen", "cue", "reliance"})
     page = fixed.save("out")[-1].read_text()
     for text in (page, repr(fixed)):
-        assert "Retrained, not checked" in text and "To check" in text
+        assert "Retrained, not checked" in text and "For the worst group and the cost, give" in text
         assert not re.search(
             "Repaired|Worst (untouched )?group(?!</dfn>)|Untouched images|Accuracy (by|on)|test error", text
         )
@@ -80,7 +80,8 @@ def test_a_gain_on_swapped_images_that_costs_on_real_ones_is_no_repair():
     effects = fixed.effects.query("network == 'repaired'").set_index("measure")
     assert effects["change_high"]["reliance"] < 0 < effects["change_low"]["untouched error"]
     assert effects["change"]["worst group accuracy"] < 0
-    assert "\nNot shown to be repaired: The new model relies less" in repr(fixed)
+    assert re.search("\nNot shown to be repaired: Keep the original", repr(fixed))
+    assert re.search(r"\nCost: .*The balanced error on \d+ untouched test images goes from [^,]*%\.", repr(fixed))
 
 
 @pytest.mark.parametrize(

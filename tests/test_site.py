@@ -56,7 +56,7 @@ def test_a_report_and_the_mlflow_ui_down_to_one_network(page, store, tmp_path):
         expect(page.get_by_text("weights.safetensors").first).to_be_visible()
         (output,) = mlflow_runs(store)[0].get_run(result.errors["run_id"][1]).outputs.model_outputs
         page.goto(f"http://127.0.0.1:{port}/#/experiments/1/models/{output.model_id}")
-        expect(page.get_by_text(f"load_model('models:/{output.model_id}')").first).to_be_visible()
+        expect(page.get_by_text(f"get_logged_model('{output.model_id}')").first).to_be_visible()
 
 
 @pytest.fixture

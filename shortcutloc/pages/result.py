@@ -40,7 +40,7 @@ _BODY = """{% macro marked(text) %}{% for part in spans(passed_on(text)) -%}
 <dd>{{ marked(text) }}</dd>{% endfor %}
 {% for name, each in steps %}<dt>{{ name }}</dt>
 <dd>{{ marked(each.text) }}{% if not details %} {{ marked(each.obstacle) }}{% endif -%}
-{% if each.command %}<br><code>{% for word in passed_on(each.command).split(" ") -%}
+{% if each.command %}<br><code>{% for word in words(passed_on(each.command)) -%}
 <span>{{ word }}</span>{% if not loop.last %} {% endif %}{% endfor %}</code>{% endif %}</dd>
 {% endfor %}</dl>{% endif %}{% endmacro -%}
 {% macro terms(new) %}{% if new %}<details class="terms"{% if details %} open{% endif %}><summary>Terms</summary>
@@ -82,6 +82,7 @@ _DOCUMENT = """<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><title
 <meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,"></head>
 <body style="font: 15px/1.45 system-ui, sans-serif; max-width: 70em; margin: 1em auto; padding: 0 1em">
 <h1 style="font-size: 1.4em">{{ title }}</h1>{{ body }}</body></html>"""
+_BEFORE_A_FLAG = re.compile(r" (?=--)|(?<=,) ")  # where a command's line may break
 _CODE = re.compile(r"(?<!\w)`([^`]+)`(?!\w)")
 
 # %% ../../nbs/api/pages/result.ipynb #f284276c
@@ -149,7 +150,7 @@ class Page:
         shown = vars(self) | {"sections": sections, "level": 2 if details else 4, "scale": 100 if details else 80}
         first = [step for step in self.advice.items() if step[0] == "Next" or not (self.brief or self.about)]
         shown |= {"first": first, "later": [step for step in self.advice.items() if step not in first]}
-        shown |= {"explain": FirstUses(), "site": _MANUAL}
+        shown |= {"words": _BEFORE_A_FLAG.split, "explain": FirstUses(), "site": _MANUAL}
         shown["passed_on"] = without_paths if details else str  # a saved report may be shared
         return jinja2.Template(_BODY, autoescape=True).render(shown, details=details, encode=encode, spans=_CODE.split)
 

@@ -28,8 +28,8 @@ from .figures import COLOURS, plot_rows, wrapped
 from ..stats.scores import log_odds
 
 # %% auto #0
-__all__ = ['PICKED', 'readable', 'Strip', 'unalike', 'answer_captions', 'flips_first', 'outlined', 'plot_strips', 'heat_of',
-           'as_seen', 'overlaid', 'plot_failures']
+__all__ = ['PICKED', 'OUTLINE', 'readable', 'Strip', 'unalike', 'answer_captions', 'flips_first', 'outlined', 'plot_strips',
+           'heat_of', 'as_seen', 'overlaid', 'plot_failures']
 
 # %% ../../nbs/api/pages/strips.ipynb #b86dc8ed
 def readable(images: Images) -> Tensor:
@@ -82,7 +82,7 @@ def flips_first(images: Images, flipped: np.ndarray) -> np.ndarray:
     return shown[np.lexsort((images.labels[shown], ~flipped[shown]))]
 
 # %% ../../nbs/api/pages/strips.ipynb #118cb17f
-_OUTLINE = 1.0, 0.0, 0.8  # magenta, which few images hold
+OUTLINE = 1.0, 0.0, 0.8  # magenta, which few images hold
 _GAP = 1 / 100  # of the side, between the thing and its outline, which is as wide
 
 
@@ -92,7 +92,7 @@ def outlined(strip: Strip, masks: Tensor) -> Strip:
     step = max(1, round(_GAP * max(height, width)))
     inside = F.adaptive_max_pool2d(masks.float(), (height, width))
     near, far = (F.max_pool2d(inside, 2 * reach + 1, 1, reach) for reach in (step, 2 * step))
-    return strip._replace(pixels=strip.pixels.lerp(torch.tensor(_OUTLINE)[:, None, None], far - near))
+    return strip._replace(pixels=strip.pixels.lerp(torch.tensor(OUTLINE)[:, None, None], far - near))
 
 # %% ../../nbs/api/pages/strips.ipynb #a71d1cf2
 def plot_strips(strips: Sequence[Strip]) -> Figure:

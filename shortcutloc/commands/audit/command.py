@@ -223,11 +223,15 @@ def _seen(data: Data, search: Search, tested: Tested | None, phrases: Sequence[s
     return _Seen([*concepts, groups], inferred)
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #326c8a76
-def _left_out(seen: _Seen, no_marks: str | None) -> str:
+_NEVER_TESTED = "Any cue that cannot be swapped and that no column names, such as a scanner's signature."
+
+
+def _not_tested(seen: _Seen, no_marks: str | None) -> str:
     "Sentences on the tests that could not be made, and on why. `no_marks` is the reason for the marks."
-    if no_marks and seen.left_out.endswith(no_marks):
-        return f"Marks. {seen.left_out}"
-    return " ".join(filter(None, [seen.left_out, no_marks and f"Marks. {no_marks}"]))
+    sentences = [seen.left_out, _NEVER_TESTED]
+    if no_marks:
+        sentences.insert(0, "Marks." if seen.left_out.endswith(no_marks) else f"Marks. {no_marks}")
+    return " ".join(filter(None, sentences))
 
 
 def _given_examples(options: AuditOptions, data: Data) -> Examples | None:
@@ -292,12 +296,19 @@ def audit(options: AuditOptions) -> Audit:
 
     summary = summary_of(findings, search, data)
     no_marks = why_no_marks(search.sample.images)
-    lead = opening(summary, search, data.classes, _copies_lead(data, network), _left_out(seen, no_marks))
+    copies = _copies_lead(data, network)
+    lead = opening(summary, search, data.classes, copies)
+    more = {"Not tested": _not_tested(seen, no_marks)}
+    if not summary.relied:  # or the first screen would read as an all-clear
+        lead["Not tested"] = more.pop("Not tested")
+    if copies and not summary.copies:
+        more["Copies"] = copies
+    if network is not None:
+        more |= about_inputs(data, network)
     about = {"Network": " ".join([_asked(search), *notes])}
     about["Tested"] = _tested(data, search.sample, beside, swaps, marks=not no_marks)
     title = f"Audit of {'' if network is None else f'{asked.name} on '}the data “{data.settings.data}”"
-    inputs = {} if network is None else about_inputs(data, network)
-    page = Page(title, lead, _warnings(search, beside), [], about=about, more=inputs)
+    page = Page(title, lead, _warnings(search, beside), [], about=about, more=more)
     maps = heat_sections(network, tested, data.classes) if network is not None and tested else {}
     files = {} if seen.inferred is None else {"inferred.csv": inferred_table(data.listing, seen.inferred)}
     with_images = options.images and not data.burned_in

@@ -26,8 +26,16 @@ from ...cues.sample import Sample
 from ...cues.search import Search
 from ...data.cache import decode
 from ...data.pairs import Data, Images
-from ...pages.figures import COLOURS
-from ...pages.strips import Strip, answer_captions, flips_first, outlined, plot_strips, readable, unalike
+from shortcutloc.pages.strips import (
+    OUTLINE,
+    Strip,
+    answer_captions,
+    flips_first,
+    outlined,
+    plot_strips,
+    readable,
+    unalike,
+)
 
 # %% auto #0
 __all__ = ['plot_classes', 'plot_swaps', 'plot_objects', 'plot_column', 'plot_copies', 'plot_concepts', 'group_name',
@@ -38,7 +46,7 @@ def _outline(figure: Figure, cue: SwapCue) -> Figure:
     "The figure with the cue's outlines on each of its images."
     for axis, (left, top, width, height) in itertools.product(figure.axes, cue.outlines):
         outline = Rectangle((left, 1 - top - height), width, height, transform=axis.transAxes)
-        outline.set(color=COLOURS["skewed"], fill=False, linewidth=1.5, clip_on=False)
+        outline.set(color=OUTLINE, fill=False, linewidth=1.5, clip_on=False)
         axis.add_patch(outline)
     return figure
 

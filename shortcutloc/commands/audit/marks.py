@@ -22,10 +22,11 @@ from ...cues.finding import capital, in_points
 from ...cues.kinds.groups import SHOWN
 from ...cues.kinds.mark import Mark
 from ...cues.marks.finding import MarkFinding
-from ...cues.marks.patches import MARK_SIDE, around, describe_patches, pixels_of
+from ...cues.marks.patches import CELLS, MARK_SIDE, around, describe_patches, pixels_of
 from ...cues.marks.tracing import lifted
 from ...cues.sample import Sample, searched_for_marks
 from ...cues.search import Search
+from ...data.geometry import cut
 from ...data.pairs import Data, Images
 from ...pages.result import Section
 from ...pages.strips import PICKED, Strip, answer_captions, flips_first, outlined, plot_strips, unalike
@@ -63,7 +64,7 @@ def _about_effect(finding: MarkFinding, classes: Sequence[str]) -> str:
     if finding.reliance is None:
         return "No network was tested on it."
     moved = f"Moving it from class {cast(Mark, finding.cue.parts[0]).goes_with} to the other images"
-    cost = f"{moved} costs an accuracy of {in_points(finding.effect)}."
+    cost = f"{moved} lowers the accuracy by {in_points(finding.effect)}."
     bar = f"{100 * SMALL_RELIANCE:.0f} points"
     if finding.comes_with or finding.relied:
         reading = ""
@@ -118,6 +119,18 @@ def plot_mark(mark: Mark, sample: Sample, classes: Sequence[str]) -> Figure:
     borderline = _strip("most doubtful", images[doubtful], counted, mark)
     return plot_strips([plain, _strip("outlined", surest, around_mark=mark), without, borderline])
 
+# %% ../../../nbs/api/commands/audit/marks.ipynb #56356cfb
+_CLOSE_UP = 0.4  # of each side
+
+
+def _close_ups(mark: Mark, images: Images) -> Strip:
+    "Of each image, the square around the patch in which the mark is surest."
+    rows, columns = np.divmod(mark.odds(images.source, images.rows).argmax(1).numpy(), CELLS)
+    centres = ((np.c_[columns, rows] + 0.5) / CELLS).clip(_CLOSE_UP / 2, 1 - _CLOSE_UP / 2)
+    boxes = np.c_[centres, np.full(centres.shape, _CLOSE_UP)]
+    pixels = cut(originals(images.source, images.rows, 2 * MARK_SIDE), boxes, (MARK_SIDE, MARK_SIDE))
+    return Strip(f"{mark.title},\nup close", pixels, images.source.aspects[images.rows])
+
 # %% ../../../nbs/api/commands/audit/marks.ipynb #b20a4004
 _LOOKED_AT = 96  # pairs, among which flips are sought
 
@@ -127,7 +140,7 @@ def plot_flips(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
     strips = []
     for mark in cast(Sequence[Mark], cue.parts):
         images, has = _by_sureness(mark, search.sample)
-        strips.append(_strip(f"{mark.title},\noutlined", images[unalike(images, np.flatnonzero(has))], (), mark))
+        strips.append(_close_ups(mark, images[unalike(images, np.flatnonzero(has))]))
     experiment = experiment_for(search)
     assert experiment and search.trials
     edits = experiment.edits(cue)[:_LOOKED_AT]

@@ -63,7 +63,7 @@ def _step(text: str, name: str, given: dict[str, Any]) -> Advice:
     kind, rehearse = _REHEARSALS[name]
     untrained = given.get(_UNTRAINED, {})
     given = {key: value for key, value in given.items() if key in declarations(kind) and value is not None}
-    changes = {key: given[key] for key in ("skew", "attribute", "bins", "drop_copies") if key in given}
+    changes = {key: given[key] for key in ("skew", "attribute", "bins", "drop_copies", "remedy") if key in given}
     if name == "localize":
         given = {key: value for key, value in (given | untrained).items() if key != "weights" and value is not None}
         if isinstance(given.get("model"), nn.Module | TransformersModel):
@@ -83,11 +83,8 @@ def _as_skew(cue: SwapCue, data: Data) -> str:
     if cue.text:
         return cue.text
     content = cue_bytes(cue)
-    path = (
-        cache_folder(data.options.cache)
-        / "cues"
-        / f"{cue.file_name}-{hashlib.sha256(content).hexdigest()[:8]}{CUE_SUFFIX}"
-    )
+    folder = cache_folder(data.options.cache) / "cues" / hashlib.sha256(content).hexdigest()[:8]
+    path = folder / f"{cue.file_name}{CUE_SUFFIX}"
     write_file(path, content)
     return str(path)
 
@@ -99,6 +96,7 @@ def _for_a_swap(
     given = given | dict.fromkeys(["attribute", "bins", "alignment", "clean_cue"])
     given["skew"] = _as_skew(finding.cue, data)
     provided = f"Unless the picture shows a real feature of the class, relying on {finding.cue.name} is a shortcut"
+    saved = "" if finding.cue.text else ", with its file from this audit's folder cues/"
     if not own:
         yield _step(f"{provided}. See which blocks learn it", "localize", given)
     elif not finding.relied:
@@ -109,7 +107,7 @@ def _for_a_swap(
     else:
         if not finding.is_own_look:
             skew = {"skew": None} if rare and not finding.decides and not finding.cue.put_on else {}
-            yield _step(f"{provided}. Retrain your model to ignore it", "repair", given | skew)
+            yield _step(f"{provided}. Retrain your model to ignore it{saved}", "repair", given | skew)
         yield _step("See which blocks learn it", "localize", given)
 
 # %% ../../../nbs/api/commands/audit/next_steps.ipynb #b0e20e76
@@ -152,7 +150,7 @@ def _steps(summary: Summary, data: Data, given: dict[str, Any], own: bool) -> It
         yield from _for_a_swap(summary.marks[0], data, given, own)
     if isinstance(summary.source, ColumnFinding) and not summary.source.is_ignored:
         yield from _for_a_column(summary.source, given, own)
-    if summary.groups and own and not summary.model_first:
+    if summary.groups_first and own:
         text = "If the groups differ in a shortcut, retrain your model with the rare ones drawn more often"
         yield _step(text, "repair", given | {"skew": None, "remedy": "groups"})
     off_object = [each for each in summary.close if not each.on_object]

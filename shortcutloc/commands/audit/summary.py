@@ -41,8 +41,10 @@ class Summary:
 
     @property
     def has_fault(self) -> bool:
-        "Whether something is flagged in the data."
-        return bool(self.copies or self.marks or self.source)
+        "Whether something is flagged in the data that says more than the groups do."
+        return bool(
+            self.copies or self.marks or isinstance(self.source, ColumnFinding) or (self.source and not self.groups)
+        )
 
     @property
     def groups_first(self) -> bool:

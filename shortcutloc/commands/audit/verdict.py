@@ -83,7 +83,7 @@ _JUDGE = "If the groups differ in something that should not decide the class, a 
 def _about_the_data(summary: Summary, search: Search, classes: Sequence[str], copies: str) -> str:
     "What is wrong with the data. `copies` is the sentence on those, if there are any."
     sentences = [about_marks(summary.marks, classes)]
-    if summary.source:
+    if summary.source and summary.has_fault:
         sentences.append(about_data(summary.source, search.sample, classes))
     if isinstance(summary.source, ColumnFinding):
         sentences.append(about_pull(summary.source, classes, asked_name(search)))
@@ -93,11 +93,7 @@ def _about_the_data(summary: Summary, search: Search, classes: Sequence[str], co
         sentences.append(_JUDGE)
     if summary.copies:
         sentences.insert(0, copies)
-    elif any(sentences):
-        sentences.append(copies)
-    else:
-        sentences = ["Nothing in it is flagged.", copies]
-    return " ".join(filter(None, sentences))
+    return " ".join(filter(None, sentences)) or "Nothing in it is flagged."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #733e4d84
 def _about_the_model(summary: Summary, search: Search) -> str:
@@ -119,23 +115,19 @@ def _about_the_model(summary: Summary, search: Search) -> str:
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #de60cd2a
 CLOSE_NAMED = 2  # the table has the others
+_BAR = f"{100 * SMALL_RELIANCE:.0f} points"
 
 
 def about_close(finding: SwapFinding) -> str:
     "A sentence on an effect for which the model is not said to rely on the cue, and on why not."
     cost = f"Swapping {finding.cue.name} costs {in_points(finding.effect)}"
     if finding.on_object:
-        return f"{cost}, but that lies on the object, where the real features are."
-    return f"{cost}, which is not shown to be over the bar of {100 * SMALL_RELIANCE:.0f}."
+        return f"{cost}, but most of that lies on the object, so it may be a real feature."
+    return f"{cost}, which is not shown to be over the bar of {_BAR}."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #1e559133
-_ALWAYS_UNTESTED = "Any cue that cannot be swapped and that no column names, such as a scanner's signature."
-
-
-def opening(
-    summary: Summary, search: Search, classes: Sequence[str], copies: str = "", left_out: str = ""
-) -> dict[str, str]:
-    "The report's first sentences, by their headings. `left_out` says which tests could not be made."
+def opening(summary: Summary, search: Search, classes: Sequence[str], copies: str = "") -> dict[str, str]:
+    "The report's first sentences, by their headings. `copies` is the sentence on those, if there are any."
     model = {"The model": _about_the_model(summary, search)}
     data = {"The data": _about_the_data(summary, search, classes, copies)}
     data_first = not summary.model_first and (summary.has_fault or summary.groups_first)
@@ -147,6 +139,6 @@ def opening(
         lead["Came close"] = " ".join(sentences)
     elif search.trials:
         lead["Came close"] = (
-            f"Nothing. The bar is an effect that is shown to be over {100 * SMALL_RELIANCE:.0f} points."
+            f"No {'other ' if summary.relied else ''}cue has an effect of its own near the bar of {_BAR}."
         )
-    return lead | {"Not tested": f"{left_out} {_ALWAYS_UNTESTED}".strip()}
+    return lead

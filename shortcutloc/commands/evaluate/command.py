@@ -322,7 +322,7 @@ def _next_step(data: Data, options: EvaluateOptions, reliance: Reliance | None) 
     if data.stated.outputs and not picked_finding(data.stated.outputs, data.options):
         return {}
     if reliance and reliance.outcome is Outcome.SHOWN:
-        text = f"Unless {cue_name(data)} is a real feature of the class, retrain the model to ignore it"
+        text = f"Retrain the model to ignore {cue_name(data)}, unless that is a real feature of the class"
         if data.listing.table["split"].nunique() > 1 and not data.confounded and not data.settings.skew.sampled:
             return {"Next": advise(text, "repair", RepairOptions, options)}
         return {"Next": Advice(f"{text}: give `repair` its training images.")}

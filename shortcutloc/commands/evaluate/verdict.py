@@ -45,7 +45,13 @@ def evaluation_verdict(data: Data, reliance: Reliance | None) -> str:
     free = test[has_no_copy(data, test)]
     images = "these images" if len(free) == len(test) else "the images with no copy"
     if reliance:
-        return reliance_verdict(reliance, cue, data.classes, _cluster_noun(data))
+        verdict = reliance_verdict(reliance, cue, data.classes, _cluster_noun(data))
+        marked = data.cue and getattr(data.cue.parts[0], "goes_with", None)
+        return (
+            f"{verdict} Here the cue of class {marked} is a mark, and that of the rest is none."
+            if marked in data.classes
+            else verdict
+        )
     if len(free) and not data.paired and wholly_confounded(free.labels, free.attributes):
         return (
             f"The class and {cue} are wholly confounded, so {images} cannot show which of them the model uses. "
@@ -114,7 +120,8 @@ def about_groups(data: Data, groups: pd.DataFrame) -> dict[str, str]:
     bounds = span(worst["accuracy_low"], worst["accuracy_high"])
     heading = "Worst class" if worst["attribute"] == "none" else "Worst group"
     right = f"{percent(worst['accuracy'])} of {counted(worst['images'], 'image')} right (95% interval {bounds})"
-    return {heading: f"For {name}, it gets {right}."}
+    among = "Among the edited images, it" if data.test.clean.paint else "It"
+    return {heading: f"{among} is weakest on {name}, with {right}."}
 
 # %% ../../../nbs/api/commands/evaluate/verdict.ipynb #a9ebb4fd
 def _unseen(data: Data) -> str:
