@@ -27,6 +27,7 @@ from shortcutloc.cues.finding import relied_on
 from shortcutloc.cues.measuring import swap_findings
 from shortcutloc.cues.sample import draw_sample
 from shortcutloc.cues.search import start_search
+from shortcutloc.data.kept import cache_folder
 from shortcutloc.training.evaluation import predict
 
 SEEDS = range(3)
@@ -182,30 +183,46 @@ def hospitals(folder):
 
 
 def peak_memory(command):
-    "Run a command and watch it. The kernel's own figure would count this process too."
+    "The most memory of its own that a command takes. Pages of files are left out, since the system can take them back."
     process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         time.sleep(0.02)
         with contextlib.suppress(psutil.Error):
-            peak = max(peak, process.memory_info().rss)
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - memory.shared)
     if process.returncode:
         sys.exit(f"The audit ended with status {process.returncode}.")
     return peak
 
 
+def write_mosaics(out, images, labels, count):
+    "A table of `count` JPEG files, of which 1,000 are the test split. Each is four images, and has the first one's class."
+    picks = np.random.default_rng(0).integers(len(images), size=(count, 2, 2))
+    names = [f"{number}.jpg" for number in range(count)]
+    for name, four in zip(names, picks):
+        Image.fromarray(np.vstack([np.hstack(images[row]) for row in four])).save(out / name)
+    splits = np.where(np.arange(count) < 1000, "test", "train")
+    pd.DataFrame({"file": names, "label": labels[picks[:, 0, 0]], "split": splits}).to_csv(
+        out / "labels.csv", index=False
+    )
+    return out / "labels.csv"
+
+
 def cost(folder):
-    "The command on files of 64 px with an empty cache, beside decoding them alone. The encoder's work has a ceiling."
-    (images, labels), rows = images_of({"data": folder / "cifar10", "skew": "watermark", "digits": "built-in"}), []
-    for count in (5000, 50000):
-        with tempfile.TemporaryDirectory() as out:
-            larger = [np.asarray(Image.fromarray(image).resize((64, 64))) for image in images[:count]]
-            table, row = write_table(Path(out), larger, labels[:count]), {"images": count}
-            for name, more in {"preview": [], "audit": ["--encoder", "none"]}.items():
-                started, places = time.perf_counter(), ["--cache", f"{out}/cache-{name}", "--out", f"{out}/{name}"]
-                peak = peak_memory([sys.executable, "-m", "shortcutloc", name, table, *more, *places])
-                row |= {f"{name}_seconds": time.perf_counter() - started, f"{name}_gb": peak / 1e9}
-        rows.append(row)
-    return rows
+    "The command on files of 64 px. The cache holds nothing but the encoders' weights."
+    images, labels = images_of({"data": folder / "cifar10", "classes": "airplane,horse", "skew": "none"})
+    for count in (20_000, 200_000):
+        with tempfile.TemporaryDirectory() as name:
+            table = write_mosaics(out := Path(name), images, labels, count)
+            (cache := out / "cache").mkdir()
+            (cache / "encoder").symlink_to(cache_folder() / "encoder")
+            started = time.perf_counter()
+            places = ["--cache", cache, "--store", out / "store", "--out", out / "audit"]
+            peak = peak_memory([sys.executable, "-m", "shortcutloc", "audit", table, *places])
+            row = {"images": count, "seconds": time.perf_counter() - started, "memory_gb": peak / 1e9}
+            stored = sum(file.stat().st_size for file in cache.glob("*/*/values"))
+            thumbnails = count * 32 * 32 * 3  # on which copies are looked for
+            yield row | {"thumbnails_gb": thumbnails / 1e9, "other_cache_gb": (stored - thumbnails) / 1e9}
 
 
 if __name__ == "__main__":

@@ -8,15 +8,9 @@ and
 """
 
 import os
-import shutil
-import sys
-import tempfile
-import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from finding import peak_memory
 from measuring import run_parts
 from PIL import Image
 from plain import fine_tune
@@ -24,7 +18,6 @@ from sklearn.metrics import roc_auc_score
 
 import shortcutloc as sl
 from shortcutloc.cues.kinds.groups import FITTED, inferred_table
-from shortcutloc.data.kept import cache_folder
 from shortcutloc.data.splitting import in_turns
 
 SIZES = {"waterbirds": 128, "control": 128, "celeba": 64, "brain": 64}
@@ -98,17 +91,6 @@ def attributes(folder):
     return rows
 
 
-def cost(folder):
-    "The command on Waterbirds. The cache holds nothing but the encoders' weights."
-    with tempfile.TemporaryDirectory() as cache:
-        shutil.copytree(cache_folder() / "encoder", Path(cache, "encoder"), symlinks=True)
-        options = ["--model", "resnet18", "--weights", trained(folder, "waterbirds", 0), "--size", "128"]
-        command = [sys.executable, "-m", "shortcutloc", "audit", given(folder, "waterbirds"), *options]
-        started = time.perf_counter()
-        peak = peak_memory([*command, "--cache", cache, "--out", folder / "work" / "audit-waterbirds-0"])
-        return [{"seconds": time.perf_counter() - started, "gb": peak / 1e9}]
-
-
 def changed(image, rng, most):
     "The image with up to the share `most` cut from each edge, in one of eight orientations."
     left, top, right, bottom = rng.uniform(0, most, 4) * np.tile(image.size, 2)
@@ -143,4 +125,4 @@ def copies(folder):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, audits, attributes, cost, copies)
+    run_parts(__doc__, audits, attributes, copies)

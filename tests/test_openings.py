@@ -48,10 +48,10 @@ def test_groups_lead_where_no_cue_is_found_and_have_no_accuracy_on_seen_images()
 
 
 @pytest.mark.usefixtures("stand_in")
-def test_the_page_to_browse_has_every_sorted_image_under_a_name_that_examples_takes():
+def test_the_page_to_browse_has_every_sorted_image_under_a_name_that_examples_takes(store):
     scenes(200)
     for _ in range(2):  # the second audit comes from the store
-        result = sl.audit(**GIVEN, model=reader(1), track=False)
+        result = sl.audit(**GIVEN, model=reader(1), store=store, track=False)
         assert 'href="browse.html"' in report(result)
         names = re.findall(r'type="checkbox" value="(.*?)"', Path("out/browse.html").read_text("utf-8"))
         assert sorted(names) == sorted(pd.read_csv("out/inferred.csv")["file"])
@@ -70,10 +70,9 @@ def test_with_swaps_the_accuracy_to_report_is_that_of_untouched_images():
     assert scores["untouched"] == plain != scores["clean"] and f"Report {plain:.1%}" in repr(swapped)
 
 
-def test_mlflow_has_each_commands_name_verdict_and_report(tmp_path):
+def test_mlflow_has_each_commands_name_verdict_and_report(store):
     scenes(200)
-    store = tmp_path / "store"
-    given = GIVEN | {"model": reader(1), "store": store, "track": True}
+    given = GIVEN | {"model": reader(1), "store": store}
     results = {
         "audit": sl.audit(**given),
         "evaluate": sl.evaluate(**given),

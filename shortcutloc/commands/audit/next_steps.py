@@ -146,7 +146,9 @@ def _steps(summary: Summary, data: Data, given: dict[str, Any], own: bool) -> It
     if summary.copies:
         copies = counted(data.copies["training"].nunique(), "training image")
         yield Advice(f"Train without the {copies} in copies.csv, as {flag('drop_copies', True)} does in any command.")
-    if summary.marks and not summary.model_first:
+    if summary.relied and not summary.may_be_real and not summary.model_first:
+        yield from _for_a_swap(summary.relied[0], data, given, own, rare=summary.groups is not None)
+    elif summary.marks and not summary.model_first:
         yield from _for_a_swap(summary.marks[0], data, given, own)
     if isinstance(summary.source, ColumnFinding) and not summary.source.is_ignored:
         yield from _for_a_column(summary.source, given, own)

@@ -22,6 +22,9 @@ from ...data.pairs import Data
 __all__ = ['Summary', 'summary_of']
 
 # %% ../../../nbs/api/commands/audit/summary.ipynb #fb050246
+_MANY_COPIES = 0.1  # of a split, which can lift its accuracy by as much as a shortcut that is flagged
+
+
 @dataclass(frozen=True)
 class Summary:
     "The findings that an audit's opening speaks of."
@@ -37,7 +40,12 @@ class Summary:
     @property
     def model_first(self) -> bool:
         "Whether what the model relies on is the main finding."
-        return bool(self.relied) and not self.may_be_real
+        return bool(self.relied) and not self.may_be_real and not self.copies_first
+
+    @property
+    def copies_first(self) -> bool:
+        "Whether so many held-out images are copies that no score means much."
+        return any(each.share.mean > _MANY_COPIES for each in self.copies)
 
     @property
     def has_fault(self) -> bool:

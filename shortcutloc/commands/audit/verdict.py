@@ -11,7 +11,6 @@ import numpy as np
 
 from .marks import about_marks
 from .summary import Summary
-from ...common.messages import some
 from ...cues.finding import Finding, SwapFinding, about_reliance, capital, in_points
 from ...cues.first_finding import about_no_reliance
 from ...cues.kinds.column import LEAST_PULL, MOST_LEVELS, ColumnFinding
@@ -48,18 +47,26 @@ def asked_name(search: Search) -> str:
     return "the small network" if search.model.network is None else "the model"
 
 
-def about_pull(finding: ColumnFinding, classes: Sequence[str], who: str = "the model") -> str:
-    "A sentence on whether `who` relies on a flagged column."
-    if np.isnan((pull := finding.pull).mean):
-        return f"These images cannot show whether {who} relies on that."
-    area = f"AUC {pull.mean:.2f}, 95% interval {pull.low:.2f} to {pull.high:.2f}"
-    score = f"among images of one class, its score for {classes[finding.label or 0]}"
-    if pull.low > LEAST_PULL or pull.high < 1 - LEAST_PULL:
-        moves = "rises with it" if pull.mean > 0.5 else "moves against it"
-        return f"{capital(who)} relies on that, or on something that comes with it: {score} {moves} ({area})."
+def _reading_of_pull(finding: ColumnFinding, who: str) -> str:
+    "Whether `who` relies on a flagged column, as a sentence without its full stop."
+    if np.isnan(finding.pull.mean):
+        return f"These images cannot show whether {who} relies on that"
+    if finding.pull.low > LEAST_PULL or finding.pull.high < 1 - LEAST_PULL:
+        return f"{capital(who)} relies on that, or on something that comes with it"
     if finding.is_ignored:
-        return f"{capital(who)} shows little or no reliance on that: {score} hardly moves with it ({area})."
-    return f"There is not enough data to tell whether {who} relies on that ({area})."
+        return f"{capital(who)} shows little or no reliance on that"
+    return f"There is not enough data to tell whether {who} relies on that"
+
+
+def about_pull(finding: ColumnFinding, classes: Sequence[str], who: str = "the model") -> str:
+    "That sentence, with its evidence."
+    pull = finding.pull
+    if np.isnan(pull.mean):
+        return f"{_reading_of_pull(finding, who)}."
+    area = f"an AUC of {pull.mean:.2f} (95% interval {pull.low:.2f} to {pull.high:.2f})"
+    score = f"Among images of one class, its score for {classes[finding.label or 0]} predicts it with {area}"
+    against = ", so it moves against it" if pull.high < 1 / 2 else ""
+    return f"{_reading_of_pull(finding, who)}. {score}{against}."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #793048f6
 def _about_groups(finding: GroupsFinding, classes: Sequence[str], who: str) -> str:
@@ -86,7 +93,7 @@ def _about_the_data(summary: Summary, search: Search, classes: Sequence[str], co
     if summary.source and summary.has_fault:
         sentences.append(about_data(summary.source, search.sample, classes))
     if isinstance(summary.source, ColumnFinding):
-        sentences.append(about_pull(summary.source, classes, asked_name(search)))
+        sentences.append(f"{_reading_of_pull(summary.source, asked_name(search))}.")
     if summary.groups and not summary.has_fault:
         sentences.append(_about_groups(summary.groups, classes, asked_name(search)))
     if summary.groups_first:
@@ -122,7 +129,7 @@ def about_close(finding: SwapFinding) -> str:
     "A sentence on an effect for which the model is not said to rely on the cue, and on why not."
     cost = f"Swapping {finding.cue.name} costs {in_points(finding.effect)}"
     if finding.on_object:
-        return f"{cost}, but most of that lies on the object, so it may be a real feature."
+        return f"{cost}, mostly on the object, so that may be a real feature."
     return f"{cost}, which is not shown to be over the bar of {_BAR}."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #1e559133
@@ -135,7 +142,7 @@ def opening(summary: Summary, search: Search, classes: Sequence[str], copies: st
     if summary.close:
         sentences = [about_close(each) for each in summary.close[:CLOSE_NAMED]]
         if further := summary.close[CLOSE_NAMED:]:
-            sentences.append(f"The table of all tests also has {some(each.cue.name for each in further)}.")
+            sentences.append(f"The table of all tests has {len(further)} more.")
         lead["Came close"] = " ".join(sentences)
     elif search.trials:
         lead["Came close"] = (

@@ -172,8 +172,8 @@ def about_accuracy(data: Data, images: Images, said: np.ndarray) -> str:
     if data.listing.table["split"].nunique() == 1:
         sentences.append("That holds only if it did not train on them: the data has no split that would tell.")
     if not free.all():
-        copied = f"the {int((~free).sum()):,} with a copy"
-        sentences.append(f"With {copied} it would be {percent(right.mean())}. Every table leaves those out.")
+        copied = counted(int((~free).sum()), "copied image")
+        sentences.append(f"With the {copied}, which every table leaves out, it would be {percent(right.mean())}.")
     if absent := [data.classes[label] for label in np.setdiff1d(images.labels, images.labels[free])]:
         sentences.append(f"No image of class {some(absent)} is left.")
     return " ".join(sentences)

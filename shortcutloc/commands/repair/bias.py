@@ -44,17 +44,22 @@ _SHARPNESS = 200  # of a maximum that is smooth to half a point
 
 
 def worst_group_shift(scores: np.ndarray, held_out: Stratified) -> np.ndarray:
-    "What to add to each class's score, for the lowest expected error of the worst stratum."
+    """What to add to each class's score, for the lowest expected error of the worst stratum.
+
+    Each stratum's error counts with its standard error added. That of a handful of images may well be too low."""
     from scipy.optimize import minimize
     from scipy.special import logsumexp
 
     strata = np.unique(held_out.strata, return_inverse=True)[1]
     weights = held_out.weights / np.bincount(strata, held_out.weights)[strata]
+    sizes = 1 / np.bincount(strata, weights**2)  # how many equal images each is worth
     margin = usual_margin(scores)
 
     def worst(shift: np.ndarray) -> float:
         errors = expected_errors(scores + margin * shift, held_out.images.labels, margin)
-        return logsumexp(_SHARPNESS * np.bincount(strata, weights * errors)) / _SHARPNESS + _PENALTY * shift @ shift
+        means = np.bincount(strata, weights * errors).clip(0, 1)
+        bounds = means + np.sqrt(means * (1 - means) / sizes)
+        return logsumexp(_SHARPNESS * bounds) / _SHARPNESS + _PENALTY * shift @ shift
 
     return margin * minimize(worst, np.zeros(scores.shape[1])).x
 

@@ -171,10 +171,10 @@ class RepairImages:
 
 # %% ../../../nbs/api/commands/repair/images.ipynb #dc09d05e
 def repair_images(
-    data: Data, groups: Groups | None = None, by_groups: bool = False, choosing: bool = True, few: bool = False
+    data: Data, groups: Groups | None = None, by_groups: bool = False, choosing: bool = True
 ) -> RepairImages:
-    "The images to retrain on, to hold out and to test on. `few` are held out only if no block is being chosen."
-    train, held_out, name = _parted(data, groups if by_groups else None, few=few and not choosing)
+    "The images to retrain on, to hold out and to test on. `choosing` among blocks takes more held-out images."
+    train, held_out, name = _parted(data, groups if by_groups else None, few=not choosing)
     warnings = []
     if by_groups and groups:
         train = _thinned(train)

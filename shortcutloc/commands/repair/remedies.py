@@ -41,11 +41,6 @@ class Decision(NamedTuple):
     def by_groups(self) -> bool:
         return self.remedy in ("groups", "both")
 
-    @property
-    def holds_few_out(self) -> bool:
-        "Whether few held-out images will do. Where the rarest group sets the bias, it needs all that it can get."
-        return self.remedy not in (None, "groups")
-
 # %% ../../../nbs/api/commands/repair/remedies.ipynb #791f3da8
 _RARE_IMAGES = 10, 128  # the fewest that give a figure, and the most that are used
 

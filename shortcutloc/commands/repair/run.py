@@ -71,7 +71,7 @@ def _setup_for(decision: Decision, setup: Setup, options: RepairOptions) -> Setu
     "The setup on which the decision is carried out."
     data = setup.data
     loaded = isinstance(options.data, Data)
-    sparing = decision.holds_few_out and not loaded and was_training(data, data.test.clean)
+    sparing = bool(decision.remedy) and not loaded and was_training(data, data.test.clean)  # hold few images out
     if decision.cue is None and not sparing:
         return setup
     given: dict[str, Any] = options.given | data.options.given | {"data": data.options.data}
@@ -177,7 +177,7 @@ def _repair(run: Run, setup: Setup, job: Job, decision: Decision, blocks: Sequen
     "Fill the run's folder, and return its record."
     data = setup.data
     groups = given_groups(data) or (inferred_groups(data) if decision.by_groups else None)
-    images = repair_images(data, groups, decision.by_groups, choosing=len(blocks) > 1, few=decision.holds_few_out)
+    images = repair_images(data, groups, decision.by_groups, choosing=len(blocks) > 1)
     retrained = _retrain(job, data, images, decision.remedy, blocks) if decision.remedy else {}
 
     held_out = images.held_out
@@ -286,8 +286,8 @@ class RepairRun(Kind):
         "The data's fingerprint covers the cue, but not the groups, nor the test images that sampling leaves out."
         data = self.setup.data
         own = super().own | {"procedure": _PROCEDURE, "trained_on": self.decision.remedy}
-        if self.decision.remedy == "groups":
-            own["held_out"] = "a fifth"
+        if self.decision.by_groups:
+            own["bias"] = "with margins"
         if self.decision.remedy is None:
             own["reasons"] = digest(list(self.decision.reasons))
         if groups := given_groups(data):

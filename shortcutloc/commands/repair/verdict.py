@@ -217,7 +217,7 @@ def effect_limits(effects: pd.DataFrame) -> dict[str, str]:
         limits["Training lacks"] = f"Too few images to learn from, with their counts: {some(scarce)}."
     copies = int(_measure(effects, "copies left out")["images"].sum())
     if copies:
-        limits["Copies"] = f"These figures leave out {counted(copies, 'test image')} with a copy in training."
+        limits["Copies"] = f"The figures leave out {counted(copies, 'test image')} with a copy in training."
     return limits
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #76c1b67c
