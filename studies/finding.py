@@ -196,7 +196,7 @@ def peak_memory(command):
 
 
 def write_mosaics(out, images, labels, count):
-    "A table of `count` JPEG files, of which 1,000 are the test split. Each is four images, and has the first one's class."
+    "A table of `count` JPEG files, with a test split of 1,000. Each is four images, and has the first one's class."
     picks = np.random.default_rng(0).integers(len(images), size=(count, 2, 2))
     names = [f"{number}.jpg" for number in range(count)]
     for name, four in zip(names, picks):

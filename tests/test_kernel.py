@@ -22,6 +22,7 @@ class StopAt:
         if name == self.name:
             self.name = None
             os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), signal.SIGINT)  # an impatient user
 """
 
 
@@ -49,7 +50,8 @@ def test_after_a_stop_in_any_first_import_the_same_command_works(tmp_path):
         run(STOP_AT)
         for module, kept in {"torch.nn.modules.conv": 0, "mlflow.tracking.client": 1}.items():
             assert not errors(run(f"assert {module!r} not in sys.modules; sys.meta_path.insert(0, StopAt({module!r}))"))
-            ((message,),) = errors(run(command))
+            ((message,),) = errors(outputs := run(command))
+            assert json.dumps(outputs).count("Stopping in a moment") == 1
             assert message.startswith("Stopped.") and ("is kept" in message) == kept, module
         outputs = run(command)
     assert not errors(outputs) and "Every network is in MLflow" in json.dumps(outputs)
