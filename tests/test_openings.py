@@ -61,6 +61,26 @@ def test_the_page_to_browse_has_every_sorted_image_under_a_name_that_examples_ta
     assert "browse" not in report(hidden, "hidden") and not Path("hidden/browse.html").exists()
 
 
+@pytest.mark.usefixtures("stand_in")
+def test_a_model_at_chance_gets_no_all_clear():
+    table = scenes(300)
+    table.assign(label=np.random.default_rng(0).permutation(table["label"])).to_csv("scenes.csv", index=False)
+    assert "Next: No model was tested" in repr(sl.audit(**GIVEN, model=reader(0)))
+
+
+def test_an_accuracy_on_images_split_off_training_is_not_to_be_reported():
+    scenes(200).drop(columns=["place", "split"]).to_csv("scenes.csv", index=False)
+    assert "Accuracy: Report none" in repr(sl.evaluate(sl.load_data(**GIVEN), reader(0)))
+    assert "only if it did not train on them" in repr(sl.evaluate(**GIVEN, model=reader(0)))
+
+
+def test_a_localization_keeps_its_report_when_it_lends_its_anchors(store):
+    (run,) = sl.localize(**TINY, store=store)._runs
+    before = (run.folder / "report.html").read_bytes()
+    sl.intervene(**TINY, blocks="1", store=store)
+    assert (run.folder / "report.html").read_bytes() == before
+
+
 def test_with_swaps_the_accuracy_to_report_is_that_of_untouched_images():
     scenes(400)
     given = GIVEN | {"model": reader(0.075), "track": False}

@@ -62,6 +62,7 @@ class SwapFinding(Finding):
     flip_rate: Estimate = Estimate()
     decides: bool = False  # whether its flip rate shows that it outweighs all the rest of the image
     relied: bool = False  # that, or its effect is shown to be more than small
+    explained: bool = False  # whether its effect is shown to be that of the finding that it comes with
     off_object: float | None = None  # the share of its effect, or of its pixels, that lies off the object
 
     @property
@@ -77,7 +78,7 @@ class SwapFinding(Finding):
     @property
     def came_close(self) -> bool:
         "Whether it may have an effect of its own that is more than small, though the model is not said to rely on it."
-        if self.relied or self.comes_with:
+        if self.relied or self.explained:
             return False
         return bool(self.effect.mean > SMALL_RELIANCE or (self.effect.low > 0 and self.effect.high > SMALL_RELIANCE))
 

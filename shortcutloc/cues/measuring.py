@@ -149,7 +149,7 @@ def _by_cause(findings: Sequence[SwapFinding], tracer: _Tracer | None) -> list[S
         finding = _likeliest_cause(open_ones, tracer)
         open_ones.remove(finding)
         if cause := _cause_of(finding, causes, tracer):
-            others.append(replace(finding, comes_with=cause.title))
+            others.append(replace(finding, comes_with=cause.title, explained=True))
             continue
         finding = tracer.placed(finding)
         if finding.on_object and not finding.decides:

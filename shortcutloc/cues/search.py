@@ -22,7 +22,6 @@ from .marks.pointing import Examples
 from .sample import SIDE, Sample
 from .swapping import swapped
 from ..data.pairs import Images
-from ..data.splitting import in_turns
 from ..models.architectures import small_cnn
 from ..stats.estimates import FIRST_LOOK, Estimate, at_first_look, at_last_look, proportion
 from ..stats.scores import log_odds

@@ -64,7 +64,7 @@ width="{{ (scale * section.figure.get_figwidth())|int }}" src="data:image/png;ba
 {% if not (brief and sections) %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
 {% for section in sections %}{% if section.title %}<h{{ level }}>{{ section.title }}</h{{ level }}>{% endif %}
 {% if brief %}{{ picture(section) }}{% endif %}{% if section.text %}<p>{{ marked(section.text) }}</p>{% endif %}
-{% if section.link and details %}<p><a href="{{ section.link }}">Browse all of these images</a></p>{% endif %}
+{% if section.link and details %}<p><a href="{{ section.link }}">Browse more of these images</a></p>{% endif %}
 {% if brief and loop.first %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
 {% if section.table is not none %}<div class="wide"><table>
 <tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>

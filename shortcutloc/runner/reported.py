@@ -83,13 +83,14 @@ def _contents(page: Page, files: Mapping[str, Any]) -> dict[str, Any]:
     stored["cues"] = list(cues)
     pages = {name: each for name, each in files.items() if isinstance(each, str)}  # they name each image
     stored["pages"] = list(pages)
+    alone = replace(page, sections=[replace(each, link="") for each in page.sections])  # MLflow does not get those
     return (
         contents
         | shared
         | cues
         | {f"images/{name}": each for name, each in pages.items()}
         | {
-            "report.html": page.document(lambda figure: contents[names[figure]]),
+            "report.html": alone.document(lambda figure: contents[names[figure]]),
             "result.json": json.dumps(stored),
             "images/tables.json": json.dumps({name: _as_json(tables[name]) for name in _BY_IMAGE if name in tables}),
         }

@@ -117,6 +117,8 @@ def run_seed(kind: Kind, seed: int, wait: bool = True) -> Done:
     with claimed(run, wait):
         if _has_result(run):
             say(f"Seed {seed}{kind.label and f' of {kind.label}'} has finished before, as run {run.key}.")
+            if setup.options.upload_images:  # the report of an earlier call may show what this one must not
+                (run.folder / REPORT).unlink(missing_ok=True)
             if setup.options.run_name or setup.options.experiment or setup.options.upload_images:
                 run.write(as_asked(run.record, kind.options, setup.store))
         else:
@@ -172,7 +174,8 @@ def _keep_report(setup: Setup, run: Run, report: str, verdict: str) -> None:
         before = run.record
         if before.kind != "localize":
             run.write(replace(before, verdict=verdict))
-        setup.tracker.mirror_report(run, before)
+        if setup.options.upload_images or not setup.store.server:  # a run's earlier leave is not for this call's report
+            setup.tracker.mirror_report(run, before)
 
 # %% ../../nbs/api/runner/running.ipynb #60898e5d
 AnyResult = TypeVar("AnyResult", bound=Result)
@@ -183,13 +186,14 @@ def logged_with_report(
 ) -> AnyResult:
     "The result with its advice. If the calls were tracked, each of their runs gets its report."
     result = result._with_advice(advice or {})
-    done = [each for call in calls for each in call.done]
     if not setup.tracker.enabled:
         return result
     page = result._whole_page()
     report = page.document()
-    for each in done:
-        _keep_report(setup, each.run, report, page.verdict)
-    if not all(each.logged for each in done):
+    for call in calls:
+        for run in call.runs:
+            if run.record.kind == call.kind:  # a localization that only lends its anchors keeps its own report
+                _keep_report(setup, run, report, page.verdict)
+    if not all(each.logged for call in calls for each in call.done):
         return result
     return replace(result, _advice={**result._advice, **how_to_browse("Every network", setup.store, setup.options)})

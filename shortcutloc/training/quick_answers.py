@@ -37,13 +37,14 @@ class QuickCopy(nn.Module):
 _TOLERANCE = 0.05  # of the outputs' usual distance from their mean: an answer changes only where it was nearly a tie
 
 
-def _agrees(copy: nn.Module, images: Images, exact: np.ndarray) -> bool:
-    "Whether the copy runs on the images, and gives nearly the `exact` outputs."
+def _agreeing_copy(network: nn.Module, precision: str, images: Images, exact: np.ndarray) -> QuickCopy | None:
+    "The copy, if it runs on the images and gives nearly the `exact` outputs."
     try:
+        copy = QuickCopy(network, precision)
         error = np.abs(predict(copy, images) - exact).max()
-    except RuntimeError:
-        return False
-    return bool(error < _TOLERANCE * (exact - exact.mean(1, keepdims=True)).std())
+    except Exception:  # the user's own code may refuse to be copied, or to run so, in any way
+        return None
+    return copy if error < _TOLERANCE * (exact - exact.mean(1, keepdims=True)).std() else None
 
 # %% ../../nbs/api/training/quick_answers.ipynb #9a1996be
 _COMPARED = 24  # images, which take under a second
@@ -60,7 +61,6 @@ def quickest(network: nn.Module, images: Images) -> nn.Module:
     exact = predict(network, images)
     precisions = ["bf16", "float32"] if cpu_has_bf16() else ["float32"]
     for precision in precisions:
-        copy = QuickCopy(network, precision)
-        if _agrees(copy, images, exact):
+        if copy := _agreeing_copy(network, precision, images, exact):
             return copy
     return network

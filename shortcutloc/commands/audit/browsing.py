@@ -31,12 +31,14 @@ label {width: 160px; font-size: 11px; overflow-wrap: anywhere; cursor: pointer}
 label:has(:checked) {outline: 3px solid #0072B2}
 </style></head><body><header><select aria-label="Which images">{% for name, count in sets -%}
 <option>{{ name }} ({{ count }})</option>{% endfor %}</select>
-The clearest come first. Tick a few that show a suspect, and add this to your audit's command.
+These are all that the audit looked at, the clearest first.
+<span{% if not files %} hidden{% endif %}>Tick a few that show a suspect, and add this to your audit's command.
 This page names your files, and the report does not.
-<textarea readonly rows="2" aria-label="Their names" onfocus="this.select()"></textarea></header>
+<textarea readonly rows="2" aria-label="Their names" onfocus="this.select()"></textarea></span></header>
 <main>{% for image in images %}<label data-ranks='{{ image.ranks|tojson }}'>
 <img alt="" src="data:image/jpeg;base64,{{ image.content }}" style="aspect-ratio: {{ image.aspect }}">
-<input type="checkbox" value="{{ image.name }}">{{ image.name }}</label>{% endfor %}</main>
+{% if files %}<input type="checkbox" value="{{ image.name }}">{% endif %}{{ image.name -}}
+</label>{% endfor %}</main>
 <script>
 const menu = document.querySelector("select");
 function show() {
@@ -85,4 +87,5 @@ def browsing_page(data: Data, sets: Mapping[str, np.ndarray]) -> str:
         for row, content, aspect in zip(ranks, _thumbnails(data, rows), aspects)
     ]
     counts = [(name, len(members)) for name, members in sets.items()]
-    return jinja2.Template(_PAGE, autoescape=True).render(title=data.settings.data, sets=counts, images=images)
+    page = jinja2.Template(_PAGE, autoescape=True)
+    return page.render(title=data.settings.data, sets=counts, images=images, files=bool(data.listing.images.paths))

@@ -146,8 +146,8 @@ def _tested(data: Data, sample: Sample, beside: _Beside, swaps: Sequence[SwapFin
 def _asked(search: Search) -> str:
     if math.isnan(search.accuracy):
         return "None was asked."
-    accuracy = f"Its balanced accuracy on the measured images is {search.accuracy:.0%}"
     if search.model.network is None:
+        accuracy = f"Its balanced accuracy on the measured images is {search.accuracy:.0%}"
         size = search.sample.small.view.size
         return f"A small one, trained here at {size} px. {accuracy}. Yours may rely on something else."
     asked = search.trials and search.trials.network
@@ -313,6 +313,7 @@ def audit(options: AuditOptions) -> Audit:
     files = {} if seen.inferred is None else {"inferred.csv": inferred_table(data.listing, seen.inferred)}
     with_images = options.images and not data.burned_in
     result = audit_result(data, search, findings, summary, page, maps, files, with_images)._showing(data, options)
-    result = _kept(result._with_advice(next_steps(summary, data, options)), findings, data, options)
+    steps = next_steps(summary, data, options, asked=search.trials is not None)
+    result = _kept(result._with_advice(steps), findings, data, options)
     lacks_words = bool(phrases and seen.left_out)  # their model may be at hand next time
     return remember(key, data, result) if key and not lacks_words else result

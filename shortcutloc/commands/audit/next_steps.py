@@ -106,7 +106,7 @@ def _for_a_swap(
         yield _step("Unless that is shown to be small, retrain your model to ignore it", "repair", given)
     else:
         if not finding.is_own_look:
-            skew = {"skew": None} if rare and not finding.decides and not finding.cue.put_on else {}
+            skew = {"skew": None} if rare else {}
             yield _step(f"{provided}. Retrain your model to ignore it{saved}", "repair", given | skew)
         yield _step("See which blocks learn it", "localize", given)
 
@@ -140,14 +140,14 @@ def _steps(summary: Summary, data: Data, given: dict[str, Any], own: bool) -> It
         yield _step("The data has pairs already. See which blocks learn their cue", "localize", given)
         return
     if summary.model_first:
-        yield from _for_a_swap(summary.relied[0], data, given, own, rare=summary.groups is not None)
+        yield from _for_a_swap(summary.relied[0], data, given, own, rare=bool(summary.misleading))
     if summary.copies and own and not was_training(data, data.test.clean):
         yield _step("Get the scores to report, which leave the copies out", "evaluate", given | {"drop_copies": None})
     if summary.copies:
         copies = counted(data.copies["training"].nunique(), "training image")
         yield Advice(f"Train without the {copies} in copies.csv, as {flag('drop_copies', True)} does in any command.")
     if summary.relied and not summary.may_be_real and not summary.model_first:
-        yield from _for_a_swap(summary.relied[0], data, given, own, rare=summary.groups is not None)
+        yield from _for_a_swap(summary.relied[0], data, given, own, rare=bool(summary.misleading))
     elif summary.marks and not summary.model_first:
         yield from _for_a_swap(summary.marks[0], data, given, own)
     if isinstance(summary.source, ColumnFinding) and not summary.source.is_ignored:
@@ -163,7 +163,17 @@ def _steps(summary: Summary, data: Data, given: dict[str, Any], own: bool) -> It
 _HEADINGS = "Next", "Then", "Also"
 
 
-def next_steps(summary: Summary, data: Data, options: AuditOptions) -> dict[str, Advice]:
+def _without_a_command(summary: Summary, asked: bool) -> Advice:
+    "The step where no finding leads to a command. `asked` says whether any network could be tested."
+    if not asked:
+        return Advice("No model was tested, so nothing is known of a shortcut. Mend that cause, and audit again.")
+    point = f"give a few images of it as {flag('examples')}, or put it in a column and name that as {flag('attribute')}"
+    if summary.has_fault:
+        return Advice("This model is not shown to use what is flagged, but another can learn it. Audit each new one.")
+    return Advice(f"No finding calls for a repair. If you have a suspect, {point}.")
+
+
+def next_steps(summary: Summary, data: Data, options: AuditOptions, asked: bool = True) -> dict[str, Advice]:
     "The steps by their headings, in the order in which to take them."
     network = {name: value for name, value in options.given.items() if name not in declarations(DataOptions)}
     given, own = {"data": data.options.data} | data.options.given | network, has_trained_model(options)
@@ -176,8 +186,5 @@ def next_steps(summary: Summary, data: Data, options: AuditOptions) -> dict[str,
         }
     tried = list(itertools.islice(_steps(summary, data, given, own), len(_HEADINGS)))
     if not tried:
-        point = (
-            f"give a few images of it as {flag('examples')}, or put it in a column and name that as {flag('attribute')}"
-        )
-        return {"Next": Advice(f"Nothing here calls for a repair. If you have a suspect, {point}.")}
+        return {"Next": _without_a_command(summary, asked)}
     return dict(zip(_HEADINGS, sorted(tried, key=lambda step: bool(step.obstacle))))

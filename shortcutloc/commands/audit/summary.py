@@ -34,8 +34,13 @@ class Summary:
     copies: Sequence[CopyFinding] = ()  # if they are flagged
     marks: Sequence[MarkFinding] = ()  # single ones that go with a class
     source: Finding | None = None  # what else predicts the class
-    groups: GroupsFinding | None = None  # if one of them is rare
-    may_be_real: bool = False  # whether the rare groups speak for the first relied cue being a real feature
+    groups: GroupsFinding | None = None  # if they go with the class, and one of them is rare
+    misleading: bool | None = None  # whether the first relied cue misleads in a rare group, if that was measured
+
+    @property
+    def may_be_real(self) -> bool:
+        "Whether the rare groups speak for that cue being a real feature."
+        return self.misleading is False
 
     @property
     def model_first(self) -> bool:
@@ -75,13 +80,14 @@ def summary_of(findings: Sequence[Finding], search: Search, data: Data) -> Summa
     close = [each for each in findings if isinstance(each, SwapFinding) and each.came_close]
     marks = [each for each in findings if isinstance(each, MarkFinding) and len(each.cue.parts) == 1]
     groups = next((each for each in findings if isinstance(each, GroupsFinding) and each.weakest), None)
-    may_be_real = False
-    if groups and not has_rare_group(sampled_groups(data)):
+    sample = sampled_groups(data) if groups and groups.goes_with_class else None
+    misleading = None
+    if sample is None or not has_rare_group(sample):
         groups = None
-    if groups and relied and search.trials and search.model.network is not None:
+    elif relied and search.trials and search.model.network is not None:
         first = relied[0]
-        is_plain = first.decides or first.cue.put_on
-        may_be_real = not is_plain and not misleads(search.trials.network, sampled_groups(data), first.cue)
+        if not first.decides and not first.cue.put_on:
+            misleading = misleads(search.trials.network, sample, first.cue)
     return Summary(
         relied,
         sorted(close, key=lambda each: -each.effect.mean),
@@ -89,5 +95,5 @@ def summary_of(findings: Sequence[Finding], search: Search, data: Data) -> Summa
         sorted((each for each in marks if each.presence.is_uneven), key=lambda each: each.cue.title),
         _source(findings),
         groups,
-        may_be_real,
+        misleading,
     )

@@ -100,7 +100,8 @@ def _about_the_data(summary: Summary, search: Search, classes: Sequence[str], co
         sentences.append(_JUDGE)
     if summary.copies:
         sentences.insert(0, copies)
-    return " ".join(filter(None, sentences)) or "Nothing in it is flagged."
+    nothing = "Nothing else is flagged in it." if summary.relied else "Nothing in it is flagged."
+    return " ".join(filter(None, sentences)) or nothing
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #733e4d84
 def _about_the_model(summary: Summary, search: Search) -> str:
@@ -145,7 +146,5 @@ def opening(summary: Summary, search: Search, classes: Sequence[str], copies: st
             sentences.append(f"The table of all tests has {len(further)} more.")
         lead["Came close"] = " ".join(sentences)
     elif search.trials:
-        lead["Came close"] = (
-            f"No {'other ' if summary.relied else ''}cue has an effect of its own near the bar of {_BAR}."
-        )
+        lead["Came close"] = f"No {'other ' if summary.relied else ''}swap stands out. The bar is an effect of {_BAR}."
     return lead

@@ -63,7 +63,8 @@ def comparison_page(data: Data, models: pd.DataFrame, limit: float | None, pages
         lead["Copies"] = f"{copies} The table leaves those out, unless there are no others."
     if data.found:
         lead["Cue"] = data.found
-    lead |= {name: page.lead["Verdict"] for name, page in pages.items()}
+    for name, page in pages.items():
+        lead[name] = " ".join(page.lead[part] for part in ("Accuracy", "Scores", "Verdict") if part in page.lead)
     table = readable(models.drop(columns=["reliance", "passed"], errors="ignore"))
     if "reliance" in models:
         table["Reliance (points)"] = reliance_cells(models)

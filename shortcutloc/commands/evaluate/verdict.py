@@ -18,7 +18,15 @@ from ...cues.kinds.groups import CAUTION
 from ...data.copies import LOOKED_FOR
 from ...data.pairs import Data, Images, wholly_confounded
 from ...runner.inputs import about_inputs
-from ...runner.scoring import about_copies, clusters_of, cue_name, has_no_copy, scored_part, value_name
+from shortcutloc.runner.scoring import (
+    about_copies,
+    clusters_of,
+    cue_name,
+    has_no_copy,
+    scored_part,
+    value_name,
+    was_training,
+)
 from ...stats.contributions import percent
 from ...stats.estimates import span
 from ...stats.reliance import Reliance, reliance_verdict
@@ -164,6 +172,11 @@ def about_accuracy(data: Data, images: Images, said: np.ndarray) -> str:
     "Sentences on the accuracy to report, from what the model `said` of some test `images`."
     right = said == images.labels
     free = has_no_copy(data, images)
+    if was_training(data, images) and len(data.train):
+        return (
+            "Report none: these test images were split off images that the model may have trained on, so its "
+            f"{percent(right.mean())} says little. Give it images that it has not seen."
+        )
     if not free.any():
         return f"Report none: {about_copies(data, images, said)}"
     rate = mean_rate(right[free], clusters_of(data, [images[free]])[0])

@@ -101,7 +101,7 @@ def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> tuple[di
     "The report's opening, and the sentences that follow its first picture, by headings."
     notes = RepairNotes(**record.details)
     found = {"Found": notes.found} if notes.found else {}
-    limits = effect_limits(effects) if len(effects) else {}
+    limits = effect_limits(effects, tables_count_copies="copies" not in record.settings) if len(effects) else {}
     if not record.networks:
         why = _why_no_model(cuts, notes, record.metrics["error_before"])
         name = f"name it with {flag('skew')} or {flag('attribute')}"

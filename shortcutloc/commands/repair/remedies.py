@@ -91,9 +91,10 @@ def _declined(first: FirstFinding, why: str) -> Decision:
 _MISLEADING = 1 / 3  # between Waterbirds' background, at 0.6, and CelebA's, at under 0.1
 
 
-def misleads(network: nn.Module, sample: Images, cue: SwapCue) -> bool:
-    "Whether the cue of the sample's rare images is shown to point to a wrong class."
-    return how_misleading(network, sample, cue) > _MISLEADING
+def misleads(network: nn.Module, sample: Images, cue: SwapCue) -> bool | None:
+    "Whether the cue of the sample's rare images points to a wrong class. None if they cannot tell."
+    found = how_misleading(network, sample, cue)
+    return None if np.isnan(found) else bool(found > _MISLEADING)
 
 
 def _by_rare_groups(first: FirstFinding, network: nn.Module, sample: Images, classes: Sequence[str]) -> Decision:

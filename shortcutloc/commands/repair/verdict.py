@@ -199,7 +199,9 @@ def repair_lead(effects: pd.DataFrame, classes: int, edited: bool) -> dict[str, 
         step = f"For the worst group and the cost, {compare}."
     elif heading == _NOT_SHOWN:
         which = f"Keep the original for now. The new model is {_WHERE}."
-        step = f"More test images may tell the two apart: {compare}."
+        step = f"To compare them on more images, {compare}."
+        if _shown_change(effects, "worst group accuracy") < 0:
+            step = "Look at what it was taught to ignore, which may be a real feature of the class."
     else:
         which = f"Use the new model, which is {_WHERE}."
         step = (
@@ -209,7 +211,7 @@ def repair_lead(effects: pd.DataFrame, classes: int, edited: bool) -> dict[str, 
     return {heading: f"{which} {verdict}"} | _gain_and_cost(effects) | {"Next": step}
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #7dacaa0f
-def effect_limits(effects: pd.DataFrame) -> dict[str, str]:
+def effect_limits(effects: pd.DataFrame, tables_count_copies: bool = False) -> dict[str, str]:
     "Sentences on groups that training lacks and on copies, by their headings."
     limits = {}
     scarce = [f"{row.about} ({row.images:.0f})" for row in _measure(effects, "scarce in training").itertuples()]
@@ -217,7 +219,8 @@ def effect_limits(effects: pd.DataFrame) -> dict[str, str]:
         limits["Training lacks"] = f"Too few images to learn from, with their counts: {some(scarce)}."
     copies = int(_measure(effects, "copies left out")["images"].sum())
     if copies:
-        limits["Copies"] = f"The figures leave out {counted(copies, 'test image')} with a copy in training."
+        which = "The figures above, but not all tables," if tables_count_copies else "All figures"
+        limits["Copies"] = f"{which} leave out {counted(copies, 'test image')} with a copy in training."
     return limits
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #76c1b67c

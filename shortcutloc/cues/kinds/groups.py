@@ -113,6 +113,7 @@ def inferred_table(listing: Listing, found: pd.DataFrame) -> pd.DataFrame:
     table = found[["attribute", "margin"]].join(listing.table[["label", "split"]])
     if len(classes := list(listing.classes or ())) == 2:
         table["score"] = table["margin"].where(table["attribute"] == f"like {classes[1]}", -table["margin"])
+    table["inferred_group"] = looks_like(table, classes) + 1  # its number in a report
     return table.set_axis(table.index.map(listing.name)).rename_axis("file").reset_index()
 
 # %% ../../../nbs/api/cues/kinds/groups.ipynb #875317a7
@@ -131,6 +132,9 @@ class Group(NamedTuple):
     words: tuple[str, ...] = ()
 
 
+_FAR_MORE = 0.25  # of a class. The groups start from the classes, so by chance they differ by up to about half of that
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupsFinding(Finding):
     "All groups. Its effect is the accuracy of the usual groups less that of the rare ones."
@@ -142,6 +146,15 @@ class GroupsFinding(Finding):
     def share(self, group: Group) -> float:
         "How much of its class's sampled training images a group holds."
         return group.training / max(1, sum(each.training for each in self.groups if each.label == group.label))
+
+    @property
+    def goes_with_class(self) -> bool:
+        "Whether the most usual group holds far more of its class than of the other classes."
+        for usual in self.most_usual[:1]:
+            others = [each for each in self.groups if each.label != usual.label]
+            inside = sum(each.training for each in others if each.like == usual.like)
+            return self.share(usual) - inside / max(1, sum(each.training for each in others)) > _FAR_MORE
+        return False
 
     @property
     def most_usual(self) -> list[Group]:

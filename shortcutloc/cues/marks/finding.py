@@ -212,6 +212,7 @@ def with_presences(findings: Sequence[SwapFinding], sample: Sample) -> list[Swap
             auc=auc,
             label=presence.label,
             comes_with=joined.get(finding.cue, finding.comes_with),
+            explained=finding.explained or finding.cue in joined,
         )
 
     return [completed(each) if each.cue.kind == Mark.kind else each for each in findings]
