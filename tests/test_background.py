@@ -256,7 +256,7 @@ def test_concepts_and_groups_are_shown_with_words_and_never_flagged(stand_in, si
     result = sl.audit(**GIVEN, model=reader(0.075), words="words.txt")
     concepts = result.findings.query("kind == 'concept' and comes_with == 'background'")
     assert set(zip(concepts["class"], concepts["words"])) == {("0", "black"), ("1", "blue")}
-    assert "90% of class 1 is in group 2" in result.verdict and len(sentences(result)) <= 5
+    assert re.search(r"90% of class \d is in group \d, against 10%", result.verdict) and len(sentences(result)) <= 5
     assert "blue" not in result.verdict
     assert not result.findings.query("kind in ('concept', 'groups')")["flagged"].any()
     assert result.findings.query("kind == 'groups'")["effect"].item() > 0.15

@@ -50,7 +50,7 @@ def test_every_image_is_scored_and_listed(splits):
     result = sl.evaluate(table_of(splits), ByBrightness(), attribute="site", normalize="none")
     assert result.groups["images"].tolist() == [20] * 4 and result.groups["accuracy"].tolist() == [1, 1, 0.75, 1]
     assert "on 80 test images" in repr(result) and "weakest on ill with north, with 75.0% of 20" in repr(result)
-    assert "answering ill is 12.5 points higher for south" in repr(result)
+    assert "answering “ill” is 12.5 points higher for south" in repr(result)
     result.save("out")
     listed = pd.read_csv("out/predictions.csv")
     assert len(listed) == 80 and set(listed["file"][~listed["correct"]]) == {f"p/{i}.png" for i in range(1, 20, 4)}

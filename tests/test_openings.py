@@ -41,7 +41,7 @@ def test_groups_lead_where_no_cue_is_found_and_have_no_accuracy_on_seen_images()
     scenes().drop(columns=["place", "split"]).to_csv("scenes.csv", index=False)
     result = sl.audit(**GIVEN, model=reader(0), track=False)
     page = report(result)
-    assert re.search(r"\n\nThe data: Sorted by how they look.* of class 1 is in group 2", repr(result))
+    assert re.search(r"\n\nThe data: Sorted by how they look.* of class \d is in group \d", repr(result))
     assert re.search("<h2>(.*?)</h2>", page)[1] == "Inferred groups"
     assert "Accuracy on those" not in page and "like 0" not in page and "remedy='groups'" in repr(result)
     assert result.findings.query("kind == 'groups'")["effect"].isna().all()

@@ -140,7 +140,8 @@ def about_reliance(finding: SwapFinding, model: str, others: Sequence[Finding] =
         lost = in_points(finding.effect)
         cost = f"its accuracy falls by {lost} when that comes from an image of another class"
         if goes_with := getattr(finding.cue.parts[0], "goes_with", None):
-            cost = f"its accuracy falls by {lost} when that is lifted off class {goes_with} and put on the rest"
-    place = f" ({finding.place})" if finding.place and not finding.cue.surrounds else ""
+            cost = f"its accuracy falls by {lost} when the {goes_with} images lose their marks and the others get them"
+    place_matters = not finding.cue.surrounds and not finding.cue.put_on  # a mark is no real feature, wherever it lies
+    place = f" ({finding.place})" if finding.place and place_matters else ""
     also = f", and it also relies on {' and '.join(each.cue.name for each in others)}" if others else ""
     return f"{capital(model)} relies on {finding.cue.name}{place}: {cost}{also}."

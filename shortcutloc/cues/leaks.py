@@ -17,7 +17,7 @@ from ..data.pairs import Data
 from ..stats.estimates import Estimate, proportion
 
 # %% auto #0
-__all__ = ['Leak', 'source_findings', 'CopyFinding', 'copy_findings']
+__all__ = ['MANY_COPIES', 'Leak', 'source_findings', 'CopyFinding', 'copy_findings']
 
 # %% ../../nbs/api/cues/leaks.ipynb #615d084b
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class CopyFinding(Finding):
 
 # %% ../../nbs/api/cues/leaks.ipynb #02acc870
 _LEAST_COPIED = 0.01
+MANY_COPIES = 0.1  # of a split, which can lift its accuracy by as much as a shortcut that is flagged
 
 
 def copy_findings(data: Data) -> list[CopyFinding]:

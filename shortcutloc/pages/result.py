@@ -56,16 +56,18 @@ width="{{ (scale * section.figure.get_figwidth())|int }}" src="data:image/png;ba
 .shortcutloc .warning {border-left: 4px solid #D55E00; padding-left: .7em} .shortcutloc dt {font-weight: bold}
 .shortcutloc dd {margin: 0; float: none; width: auto} .shortcutloc dt {float: none; width: auto}
 .shortcutloc dl {display: grid; grid-template-columns: 7.5em minmax(0, 1fr); gap: .4em .8em; overflow-wrap: anywhere}
-.shortcutloc code span {display: inline-block; max-width: 100%} .shortcutloc h2 {font-size: 1.2em; margin: 1em 0 .3em}
+.shortcutloc code, .shortcutloc code span {display: inline-block; max-width: 100%}
+.shortcutloc h2 {font-size: 1.2em; margin: 1em 0 .3em}
 </style>
 {{ entries(lead, first) }}
 {% for text in warnings %}<p class="warning">{{ marked(text) }}</p>{% endfor %}
 {% set opening = explain(lead|join(" "), lead.values()|join(" "), *warnings) -%}
-{% if not (brief and sections) %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
+{% set pictured = brief and sections and sections[0].figure -%}
+{% if not pictured %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
 {% for section in sections %}{% if section.title %}<h{{ level }}>{{ section.title }}</h{{ level }}>{% endif %}
 {% if brief %}{{ picture(section) }}{% endif %}{% if section.text %}<p>{{ marked(section.text) }}</p>{% endif %}
 {% if section.link and details %}<p><a href="{{ section.link }}">Browse more of these images</a></p>{% endif %}
-{% if brief and loop.first %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
+{% if pictured and loop.first %}{{ entries(more, []) }}{{ terms(opening) }}{% endif %}
 {% if section.table is not none %}<div class="wide"><table>
 <tr>{% for name in section.table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in section.table.astype("object").values %}<tr>{% for cell in row -%}
@@ -83,7 +85,12 @@ _DOCUMENT = """<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><title
 <body style="font: 15px/1.45 system-ui, sans-serif; max-width: 70em; margin: 1em auto; padding: 0 1em">
 <h1 style="font-size: 1.4em">{{ title }}</h1>{{ body }}</body></html>"""
 _BEFORE_A_FLAG = re.compile(r" (?=--)|(?<=,) ")  # where a command's line may break
-_CODE = re.compile(r"(?<!\w)`([^`]+)`(?!\w)")
+_CODE = re.compile(r"(?<!\w)`([^`]+)`(?!\w)|(?<!\S)(--[a-z][a-z-]*)")  # within backticks, or a flag
+
+
+def _spans(text: str) -> list[str]:
+    "The text in parts, of which every second one is code."
+    return [part for part in _CODE.split(text) if part is not None]
 
 # %% ../../nbs/api/pages/result.ipynb #f284276c
 @dataclass(frozen=True)
@@ -152,7 +159,7 @@ class Page:
         shown |= {"first": first, "later": [step for step in self.advice.items() if step not in first]}
         shown |= {"words": _BEFORE_A_FLAG.split, "explain": FirstUses(), "site": _MANUAL}
         shown["passed_on"] = without_paths if details else str  # a saved report may be shared
-        return jinja2.Template(_BODY, autoescape=True).render(shown, details=details, encode=encode, spans=_CODE.split)
+        return jinja2.Template(_BODY, autoescape=True).render(shown, details=details, encode=encode, spans=_spans)
 
     def document(self, draw: Callable[[Figure], bytes] = png) -> str:
         body = Markup(self.body(True, draw))

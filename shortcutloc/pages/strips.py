@@ -72,7 +72,7 @@ def answer_captions(said: np.ndarray, labels: np.ndarray, classes: Sequence[str]
     return [f"{'✓' if answer == label else _WRONG} says {classes[answer]}" for answer, label in zip(said, labels)]
 
 # %% ../../nbs/api/pages/strips.ipynb #55773da1
-PICKED = "The pairs were picked because their answers flip, as far as any do. A frame marks a wrong answer."
+PICKED = "Pairs whose answers flip were picked first, so this is no random draw. An orange frame marks a wrong answer."
 
 
 def flips_first(images: Images, flipped: np.ndarray) -> np.ndarray:

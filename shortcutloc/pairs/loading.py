@@ -273,7 +273,8 @@ def _association_notes(table: pd.DataFrame, split: str, splits: Mapping[str, Pai
     parts = []
     if "attribute" in table:
         part = table[table["split"] == split]
-        parts.append(f"{association(part['label'], part['attribute']):.2f} in the data")
+        where = "training" if split == "train" else split
+        parts.append(f"{association(part['label'], part['attribute']):.2f} in the {where} split")
     if skew not in ("none", "pairs"):
         parts.append(f"{association(splits[split].skewed.labels, splits[split].skewed.attributes):.2f} with the skew")
     if not parts:

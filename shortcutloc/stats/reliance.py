@@ -111,14 +111,14 @@ def _undecided(cue: str, found: Estimate, clusters: str) -> str:
 
 # %% ../../nbs/api/stats/reliance.ipynb #ac5e7540
 def about_turned(reliance: Reliance, classes: Sequence[str]) -> str:
-    "A sentence such as *That turns 9 of 39 right answers on cancer to benign*. Empty if no answer was turned."
+    "A sentence such as *The edit turns 9 of 39 right answers on cancer to benign*. Empty if no answer was turned."
     turned = [each for each in reliance.by_class if each.turned]
     if not turned:
         return ""
     worst = max(turned, key=lambda each: (each.estimate.mean, each.turned))
     wrong = "wrong" if worst.turned_to is None else f"to {classes[worst.turned_to]}"
     counts = f"{worst.turned:,} of {worst.right:,} right answers on class {classes[worst.label]} {wrong}"
-    return f"That turns {counts}, and puts {worst.turned_back or 'none'} of its wrong ones right."
+    return f"The edit turns {counts}, and puts {worst.turned_back or 'none'} of its wrong ones right."
 
 # %% ../../nbs/api/stats/reliance.ipynb #4d9f885d
 def reliance_verdict(reliance: Reliance, cue: str, classes: Sequence[str], clusters: str = "images") -> str:
@@ -241,7 +241,7 @@ def attribute_reliance(
     comparison = comparisons[value]
     return Reliance(
         estimate,
-        f"Within a true class, its rate of answering {classes[answer]} is {{amount}} for {value} than for the rest",
+        f"Within a true class, its rate of answering “{classes[answer]}” is {{amount}} for {value} than for others",
         images=int(comparison.rows.sum()),
         hits=lambda answers: (answers == answer).astype(float),
         mean_of=lambda hits: comparison.differences(hits[:, None])[0],

@@ -141,11 +141,14 @@ def _steps(summary: Summary, data: Data, given: dict[str, Any], own: bool) -> It
         return
     if summary.model_first:
         yield from _for_a_swap(summary.relied[0], data, given, own, rare=bool(summary.misleading))
-    if summary.copies and own and not was_training(data, data.test.clean):
-        yield _step("Get the scores to report, which leave the copies out", "evaluate", given | {"drop_copies": None})
     if summary.copies:
         copies = counted(data.copies["training"].nunique(), "training image")
-        yield Advice(f"Train without the {copies} in copies.csv, as {flag('drop_copies', True)} does in any command.")
+        yield Advice(
+            f"Train your model again without the {copies} in copies.csv, so that every test image counts. "
+            f"{flag('drop_copies', True)} leaves them out of any command here."
+        )
+    if summary.copies and own and not was_training(data, data.test.clean):
+        yield _step("Until then, report scores that leave the copies out", "evaluate", given | {"drop_copies": None})
     if summary.relied and not summary.may_be_real and not summary.model_first:
         yield from _for_a_swap(summary.relied[0], data, given, own, rare=bool(summary.misleading))
     elif summary.marks and not summary.model_first:

@@ -187,7 +187,7 @@ def _finding_sections(
     name, first = next(iter(own.items()))
     names = [each.cue.name for each in joined if each.cue not in finding.cue.parts]
     same = f" These are not shown to count apart from it: {'; '.join(names)}." if names else ""
-    kind = "Flagged" if finding.flagged else "Came close"
+    kind = "Flagged" if finding.flagged else "Not flagged"
     own[name] = replace(first, title=f"{kind}: {finding.cue.name}", text=first.text + same)
     return own
 

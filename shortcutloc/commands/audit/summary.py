@@ -13,7 +13,7 @@ from ..repair.remedies import misleads
 from ...cues.finding import Finding, SwapFinding, relied_on
 from ...cues.kinds.column import ColumnFinding
 from ...cues.kinds.groups import GroupsFinding
-from ...cues.leaks import CopyFinding
+from ...cues.leaks import MANY_COPIES, CopyFinding
 from ...cues.marks.finding import MarkFinding
 from ...cues.search import Search
 from ...data.pairs import Data
@@ -22,9 +22,6 @@ from ...data.pairs import Data
 __all__ = ['Summary', 'summary_of']
 
 # %% ../../../nbs/api/commands/audit/summary.ipynb #fb050246
-_MANY_COPIES = 0.1  # of a split, which can lift its accuracy by as much as a shortcut that is flagged
-
-
 @dataclass(frozen=True)
 class Summary:
     "The findings that an audit's opening speaks of."
@@ -50,7 +47,7 @@ class Summary:
     @property
     def copies_first(self) -> bool:
         "Whether so many held-out images are copies that no score means much."
-        return any(each.share.mean > _MANY_COPIES for each in self.copies)
+        return any(each.share.mean > MANY_COPIES for each in self.copies)
 
     @property
     def has_fault(self) -> bool:

@@ -71,11 +71,10 @@ def about_pull(finding: ColumnFinding, classes: Sequence[str], who: str = "the m
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #793048f6
 def _about_groups(finding: GroupsFinding, classes: Sequence[str], who: str) -> str:
     "Sentences on how the classes fall into the groups, and on a rare one in which the model is shown to be weak."
-    shares = [
-        f"{finding.share(each):.0%} of class {classes[each.label]} is in {group_title(each.like)}"
-        for each in finding.most_usual
-    ]
-    sentences = [f"Sorted by how they look, the images part by class: {', and '.join(shares)}."]
+    usual = finding.most_usual[0]
+    own = f"{finding.share(usual):.0%} of class {classes[usual.label]} is in {group_title(usual.like)}"
+    others = f"{finding.share_of_others(usual):.0%} of the rest"
+    sentences = [f"Sorted by how they look, the images part by class: {own}, against {others}."]
     rare, common = finding.weakest[0]
     if rare.accuracy.high < common.accuracy.low:
         rates = f"{rare.accuracy.mean:.1%} of {rare.tested:,} right in {group_title(rare.like)}"
@@ -130,7 +129,7 @@ def about_close(finding: SwapFinding) -> str:
     "A sentence on an effect for which the model is not said to rely on the cue, and on why not."
     cost = f"Swapping {finding.cue.name} costs {in_points(finding.effect)}"
     if finding.on_object:
-        return f"{cost}, mostly on the object, so that may be a real feature."
+        return f"{cost}, but it overlaps the object, so that may be a real feature."
     return f"{cost}, which is not shown to be over the bar of {_BAR}."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #1e559133
@@ -144,7 +143,7 @@ def opening(summary: Summary, search: Search, classes: Sequence[str], copies: st
         sentences = [about_close(each) for each in summary.close[:CLOSE_NAMED]]
         if further := summary.close[CLOSE_NAMED:]:
             sentences.append(f"The table of all tests has {len(further)} more.")
-        lead["Came close"] = " ".join(sentences)
+        lead["Not flagged"] = " ".join(sentences)
     elif search.trials:
-        lead["Came close"] = f"No {'other ' if summary.relied else ''}swap stands out. The bar is an effect of {_BAR}."
+        lead["Not flagged"] = f"No {'other ' if summary.relied else ''}swap stands out. The bar is an effect of {_BAR}."
     return lead

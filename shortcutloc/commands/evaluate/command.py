@@ -41,6 +41,7 @@ from shortcutloc.commands.evaluate.verdict import (
 from ..repair.options import RepairOptions
 from ...common.messages import InputError, flag, some
 from ...cues.cue import Cue
+from ...cues.leaks import MANY_COPIES
 from ...data.catalogue import find_data
 from ...data.pairs import Data, Images
 from ...data.selection import select
@@ -321,6 +322,9 @@ def _next_step(data: Data, options: EvaluateOptions, reliance: Reliance | None) 
     "One step, or none for a multi-label model with no finding picked."
     if data.stated.outputs and not picked_finding(data.stated.outputs, data.options):
         return {}
+    if 1 - has_no_copy(data, data.whole_test).mean() > MANY_COPIES:
+        listed = "An `audit` lists those in copies.csv."
+        return {"Next": Advice(f"Train the model again without the copies, so that every test image counts. {listed}")}
     if reliance and reliance.outcome is Outcome.SHOWN:
         text = f"Retrain the model to ignore {cue_name(data)}, unless that is a real feature of the class"
         if data.listing.table["split"].nunique() > 1 and not data.confounded and not data.settings.skew.sampled:

@@ -188,5 +188,5 @@ def about_accuracy(data: Data, images: Images, said: np.ndarray) -> str:
         copied = counted(int((~free).sum()), "copied image")
         sentences.append(f"With the {copied}, which every table leaves out, it would be {percent(right.mean())}.")
     if absent := [data.classes[label] for label in np.setdiff1d(images.labels, images.labels[free])]:
-        sentences.append(f"No image of class {some(absent)} is left.")
+        sentences.append(f"No image of class {some(absent)} is left, so neither figure covers the whole task fairly.")
     return " ".join(sentences)

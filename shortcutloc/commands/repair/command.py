@@ -79,8 +79,8 @@ def _block_section(cuts: pd.DataFrame, notes: RepairNotes, seen: bool) -> Sectio
 def _about_retraining(cuts: pd.DataFrame, notes: RepairNotes) -> str:
     "One or two sentences on the retraining that was kept."
     kept = cuts[cuts["chosen"]].iloc[0]
-    blocks = f"From block {kept['block']} on" if kept["block"] else "Every block"
-    sentences = [f"{blocks}, on {_trained_on(kept['remedy'])}."]
+    blocks = f"Block {kept['block']} and those after it were" if kept["block"] else "Every block was"
+    sentences = [f"{blocks} trained on {_trained_on(kept['remedy'])}."]
     if len(cuts) > 1:
         sentences.append(f"Of {len(cuts)} retrainings, {notes.held_out} chose this one.")
     return " ".join(sentences)
@@ -89,7 +89,7 @@ def _about_retraining(cuts: pd.DataFrame, notes: RepairNotes) -> str:
 def _why_no_model(cuts: pd.DataFrame, notes: RepairNotes, before: float) -> str:
     "The sentences under that heading. `before` is the original's held-out error."
     if cuts.empty:
-        return "No remedy fits what was found, so there is no new model."
+        return "Nothing was found that is safe to remove unasked, so there is no new model."
     if cuts["error"].isna().all():
         return f"The retraining's loss became NaN, so there is no new model. Lower {flag('lr')}."
     found = f"No retraining lowers the original's {notes.score} of {percent(before)} by more than noise"
@@ -108,15 +108,17 @@ def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> tuple[di
         step = f"Look at the pictures of an `audit`. If they show a shortcut, {name}."
         if len(cuts):
             step = "Use `evaluate`, on images that the model has not seen, to learn whether it relies on this cue."
-        return {"Not repaired": f"Keep the original. {why}"} | found | {"Next": step}, limits
+        return {"Not repaired": why} | found | {"Next": step}, limits
     lead = {"Not measured": "This run has no test of its reliance. Repeat its command to get one."}
     if len(effects):
         lead = repair_lead(effects, len(record.classes), edited=not record.settings.skew.by_attribute)
+    if found and len(effects) and (effects["measure"] == "reliance").any():
+        found["Found"] += " That search was on other images than the figures above."
     return lead, found | {"Retrained": _about_retraining(cuts, notes)} | limits
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #c5aa5ceb
 _PICTURES = {
-    "effects": ("Before and after", "The lines are 95% intervals."),
+    "effects": ("Before and after", "Lines, where there are any, are 95% intervals."),
     "cue": (
         "What it was taught to ignore",
         "The difference between these rows. If that is a real feature of the class, keep the original.",

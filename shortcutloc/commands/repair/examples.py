@@ -71,17 +71,17 @@ def before_and_after(
 _GROUPS_SHOWN = 4
 
 
-def removed_cue(data: Data, images: RepairImages, outputs: Outputs) -> list[Strip]:
-    "Two versions of some test images, or else the groups of the class on which the original is weakest."
+def removed_cue(data: Data, images: RepairImages) -> list[Strip]:
+    "Two versions of some test images, or else the groups of the class that has the rarest one."
     if data.paired:
         rows = unalike(data.test.clean, _alternating(np.arange(len(data.test)), data.test.clean.labels))
         usual = (replace(data.test.clean, paint=None) if data.cue else data.test.fully_skewed)[rows]
         other = (data.test.counter or data.test.clean)[rows]
         captions = [data.classes[label] for label in other.labels]
         return [Strip.of("usual", usual), Strip.of("with another cue", other)._replace(captions=captions)]
-    test = images.tests[AS_IT_IS].images
-    label = test.labels[_weakest(test, outputs[ORIGINAL][AS_IT_IS])[0]]
-    train = images.train[images.train.images.labels == label]
+    labels = images.train.images.labels
+    rarest = labels[np.bincount(images.train.strata)[images.train.strata].argmin()]
+    train = images.train[labels == rarest]
     clearest = train.images if train.trust is None else train.images[np.argsort(-train.trust, kind="stable")]
     values = pd.Series(clearest.attributes).value_counts().index[:_GROUPS_SHOWN]
     names = [about_group(label, value, data, images.groups) for value in values]

@@ -69,7 +69,7 @@ def plot_repair(cuts: pd.DataFrame, scores: pd.DataFrame | None, metrics: Mappin
 
 # %% ../../../nbs/api/commands/repair/figures.ipynb #00660188
 _MEASURES = {
-    "reliance": "Reliance (points)\nlower is better",
+    "reliance": "Reliance (points)\nnearer 0 is better",
     "worst group accuracy": "Worst group's accuracy (%)\nhigher is better",
     "untouched error": "Balanced error, untouched (%)\nlower is better",
 }

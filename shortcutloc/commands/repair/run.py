@@ -140,7 +140,7 @@ def _write_tables(
         write_file(run.folder / "others.csv", others)
     if setup.options.images and not data.burned_in:
         examples = before_and_after(data, images, networks, outputs)
-        keep_examples(run, {"examples": examples, "cue": removed_cue(data, images, outputs)})
+        keep_examples(run, {"examples": examples, "cue": removed_cue(data, images)})
 
 # %% ../../../nbs/api/commands/repair/run.ipynb #9e123119
 def _keep(run: Run, setup: Setup, job: Job, network: nn.Sequential, outputs: Mapping[str, np.ndarray]) -> None:

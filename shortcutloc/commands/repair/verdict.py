@@ -24,7 +24,7 @@ _SETS = {
     "balanced": "untouched, with all groups counted equally",
     "skewed": "pairs in which the cue predicts the class",
     "counter": "pairs in which the cue predicts a wrong class",
-    "as it is": "untouched, as it is",
+    "as it is": "untouched, with the classes counted equally",
 }
 NETWORK_TITLES = {"original": "Before", "repaired": "After", "dfr": "DFR"}
 
@@ -76,7 +76,8 @@ def _what_is_left(effects: pd.DataFrame, cue: str) -> tuple[str, str]:
         return "Repaired", f"Under {100 * SMALL_RELIANCE:.0f} points are left of the reliance on {cue}."
     if after["outcome"] != Outcome.SHOWN.value:
         left = points(max(abs(after["low"]), abs(after["high"])))
-        return "Repaired, at least partly", f"The new model relies less on {cue}. Up to {left} points may be left."
+        left += " points may be left" if after["high"] > -after["low"] else " points may now go the other way"
+        return "Repaired, at least partly", f"The new model relies less on {cue}. Up to {left}."
     if after["value"] * before["value"] < 0:
         sizes = f"{points(abs(after['value']))} points the other way, where it was {points(abs(before['value']))}"
         return "Repaired, with an overshoot", f"The reliance on {cue} is now {sizes}."
@@ -155,7 +156,7 @@ def _about_change(effects: pd.DataFrame, name: str) -> str:
             f"{percent(row['value'])} ({row['about']}, {counted(int(row['images']), 'image')})"
             for row in (before, after)
         )
-        return f"The worst group's accuracy goes from {first} to {second}"
+        return f"On untouched images, the worst group's accuracy goes from {first} to {second}"
     among = counted(int(after["images"]), "untouched test image")
     return f"The balanced error on {among} goes from {percent(before['value'])} to {percent(after['value'])}"
 
@@ -179,7 +180,10 @@ def _gain_and_cost(effects: pd.DataFrame) -> dict[str, str]:
             shown[heading].append(f"{_about_change(effects, name)}.")
         else:
             unsure[heading].append(f"{_about_change(effects, name)}, which may be noise.")
-    lead = {heading: " ".join([*(shown[heading] or ["None is shown."]), *unsure[heading]]) for heading in shown}
+    lead = {
+        heading: " ".join([*(shown[heading] or [f"No clear {heading.lower()}."]), *unsure[heading]])
+        for heading in shown
+    }
     if is_seen(effects):
         lead["Gain"] = " ".join([*shown["Gain"], *unsure["Gain"]] or ["Not known."])
         why = "The data has no test split, and the original has probably trained on all of its images."
@@ -220,7 +224,7 @@ def effect_limits(effects: pd.DataFrame, tables_count_copies: bool = False) -> d
     copies = int(_measure(effects, "copies left out")["images"].sum())
     if copies:
         which = "The figures above, but not all tables," if tables_count_copies else "All figures"
-        limits["Copies"] = f"{which} leave out {counted(copies, 'test image')} with a copy in training."
+        limits["Copies"] = f"{which} leave out {counted(copies, 'held-out image')} with a copy in training."
     return limits
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #76c1b67c
@@ -246,7 +250,7 @@ def effect_section(effects: pd.DataFrame) -> Section:
     titles = {"reliance": "Reliance (points)"}
     if not is_seen(effects):
         titles["worst group accuracy"] = "Worst untouched group's accuracy (%)"
-        titles["untouched error"] = "Error on untouched images (%)"
+        titles["untouched error"] = "Balanced error on untouched images (%)"
     columns = {}
     for name, title in titles.items():
         rows = _measure(effects, name)
@@ -263,6 +267,7 @@ def input_warnings(scores: pd.DataFrame, classes: Sequence[str], normalize: str)
     if not least > _NEAR_CHANCE * (1 - 1 / len(classes)):
         return []
     return [
-        f"The original has {percent(least)} balanced error or more on every test set. Check that it was trained "
+        f"The original has {percent(least)} balanced error or more on every test set. Either these images are "
+        "unlike those that it learned from, or it gets wrong inputs. Check that it was trained "
         f"with {flag('normalize', normalize)}, at this size, and on the classes in this order: {some(classes, 20)}."
     ]

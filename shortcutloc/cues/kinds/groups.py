@@ -150,11 +150,13 @@ class GroupsFinding(Finding):
     @property
     def goes_with_class(self) -> bool:
         "Whether the most usual group holds far more of its class than of the other classes."
-        for usual in self.most_usual[:1]:
-            others = [each for each in self.groups if each.label != usual.label]
-            inside = sum(each.training for each in others if each.like == usual.like)
-            return self.share(usual) - inside / max(1, sum(each.training for each in others)) > _FAR_MORE
-        return False
+        return any(self.share(usual) - self.share_of_others(usual) > _FAR_MORE for usual in self.most_usual[:1])
+
+    def share_of_others(self, group: Group) -> float:
+        "How much of the other classes' sampled training images looks as this group does."
+        others = [each for each in self.groups if each.label != group.label]
+        inside = sum(each.training for each in others if each.like == group.like)
+        return inside / max(1, sum(each.training for each in others))
 
     @property
     def most_usual(self) -> list[Group]:
