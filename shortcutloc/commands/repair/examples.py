@@ -84,7 +84,7 @@ def removed_cue(data: Data, images: RepairImages) -> list[Strip]:
     train = images.train[labels == rarest]
     clearest = train.images if train.trust is None else train.images[np.argsort(-train.trust, kind="stable")]
     values = pd.Series(clearest.attributes).value_counts().index[:_GROUPS_SHOWN]
-    names = [about_group(label, value, data, images.groups) for value in values]
+    names = [about_group(rarest, value, data, images.groups) for value in values]
     shown = [clearest[unalike(clearest, np.flatnonzero(clearest.attributes == value))] for value in values]
     return list(map(Strip.of, names, shown))
 
