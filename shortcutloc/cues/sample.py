@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,12 +41,27 @@ class Sample:
     classes: Sequence[str]
 
 # %% ../../nbs/api/cues/sample.ipynb #b95e0f40
+class _SomeRows:
+    "An array with `count` rows, of which only the given `rows` are kept, and may be read."
+
+    def __init__(self, rows: np.ndarray, values: np.ndarray, count: int) -> None:
+        self.values = values
+        self.shape = (count, *values.shape[1:])
+        self.places = np.full(count, len(values))
+        self.places[rows] = np.arange(len(rows))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.values[self.places[rows]]
+
+
 def _small_copies(images: Images) -> Images:
-    "The images at `SIDE` pixels or less, under the same numbers. Only their own rows take any memory."
+    "The images at `SIDE` pixels or less, under the same numbers."
     side = min(SIDE, max(images[:1].pixels().shape[2:]))
-    pixels = np.zeros((len(images.source.pixels), side, side, 3), np.uint8)
-    for chunk in images.chunks():
-        pixels[chunk.rows] = resize(chunk.pixels(), side).mul(255).round().byte().permute(0, 2, 3, 1).numpy()
+    small = [resize(chunk.pixels(), side).mul(255).round().byte().permute(0, 2, 3, 1) for chunk in images.chunks()]
+    pixels: Any = _SomeRows(images.rows, np.concatenate(small), len(images.source.pixels))
     source = replace(images.source, pixels=pixels, aspects=np.ones(len(pixels)))
     return replace(images, source=source, view=View(side), paint=None)
 

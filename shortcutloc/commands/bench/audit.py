@@ -82,7 +82,7 @@ def time_audit(options: BenchOptions) -> list[dict[str, Any]]:
 
         given |= {"model": network, "cache": cache, "store": Path(folder, "store")}
 
-        def audited() -> None:
-            audit(**given).save(Path(folder, "out"))
+        def audited(name: str) -> None:
+            audit(**given).save(Path(folder, name))
 
-        return [first, *(_timed(name, audited)[1] for name in ("audit", "the same audit again"))]
+        return [first, *(_timed(name, partial(audited, name))[1] for name in ("audit", "the same audit again"))]
