@@ -114,8 +114,10 @@ def _produce(function: Callable, out: Path, options: Mapping[str, Any]) -> Any:
     reads = paths_read(vars(function)["_options"], options)
     folder = inspect.signature(function).return_annotation._ready(out, reads)
     result = function(**options)
-    print(f"\n{result._shown_page().text()}\n")
-    names = [path.relative_to(folder).as_posix() for path in result.save(folder)]
+    try:
+        names = [path.relative_to(folder).as_posix() for path in result.save(folder)]
+    finally:  # so that neither a closed pipe nor a full disk loses both
+        print(f"\n{result._shown_page().text()}\n")
     print(f"Written to {folder}: {', '.join(names)}")
     return result
 

@@ -39,7 +39,7 @@ def audit_key(
         name: str(value) if isinstance(value, plain) else type(value).__name__ for name, value in options.given.items()
     }
     code = [stamp(file) for file in sorted(Path(__file__).parents[2].rglob("*.py"))]
-    shown = [each.numpy() for each in examples or ()]
+    shown = [examples.pixels.numpy(), examples.within.numpy()] if examples else []
     about = [data.fingerprint, data.settings, data.notes, str(data.stated), list(phrases), caller().name]
     return digest(search_key(data, asked), tables, given, code, about, *shown)
 

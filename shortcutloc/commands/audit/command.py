@@ -286,7 +286,7 @@ def audit(options: AuditOptions) -> Audit:
     tested = _held_out(data, search, search.trials.network if network is None else network) if search.trials else None
     seen = _seen(data, search, tested, phrases, obstacle if tested else "No network was asked.")
     if (number := concept_number(options.examples)) is not None:
-        search = replace(search, examples=examples_of_concept(number, seen.findings))
+        search = replace(search, examples=examples_of_concept(number, seen.findings, search.sample))
     swaps = swap_findings(search)
     if not data.paired and search.examples is None:
         keep_first(data, asked, first_of(swaps, search))

@@ -110,9 +110,8 @@ def plot_mark(mark: Mark, sample: Sample, classes: Sequence[str]) -> Figure:
     "The images in which a mark is surest: as they are, outlined and without it. Then those that are most doubtful."
     images, has = _by_sureness(mark, sample)
     surest = images[unalike(images, np.flatnonzero(has))]
-    doubtful = np.concatenate(
-        [unalike(images, order, SHOWN // 2) for order in (np.flatnonzero(has)[::-1], np.flatnonzero(~has))]
-    )
+    just_counted = unalike(images, np.flatnonzero(has)[::-1], SHOWN // 2)
+    doubtful = unalike(images, np.r_[just_counted, np.flatnonzero(~has)], len(just_counted) + SHOWN // 2)
     plain = _strip("surest", surest, [classes[label] for label in surest.labels])
     without = Strip("lifted off", lifted(plain.pixels, mark.masks(images.source, surest.rows)), plain.aspects)
     counted = np.where(has[doubtful], "counted", "not counted").tolist()

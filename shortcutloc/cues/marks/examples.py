@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,6 +24,7 @@ from ..finding import Finding
 from ..kinds.groups import SHOWN
 from .patches import CELLS, MARK_SIDE
 from .pointing import Examples
+from ..sample import Sample, searched_for_marks
 from ...data.annotations import read_boxes, read_coco_file
 from ...data.boxes import Box
 from ...data.cache import Source, decode
@@ -98,8 +100,8 @@ def concept_number(value: object) -> int | None:
     return int(named[1]) if named else None
 
 # %% ../../../nbs/api/cues/marks/examples.ipynb #ef5de27b
-def examples_of_concept(number: int, findings: Sequence[Finding]) -> Examples:
-    "The examples that a concept's strip shows."
+def examples_of_concept(number: int, findings: Sequence[Finding], sample: Sample) -> Examples:
+    "A concept's clearest images, and where it lies in all that are searched for marks."
     concepts = {each.cue: each for each in findings if isinstance(each, ConceptFinding)}
     if Concept(number) not in concepts:
         found = some(cue.title for cue in concepts) or "no concept"
@@ -108,5 +110,7 @@ def examples_of_concept(number: int, findings: Sequence[Finding]) -> Examples:
         )
     concept = concepts[Concept(number)]
     images = concept.images[:SHOWN]
-    within = F.adaptive_max_pool2d(concept.patches[:SHOWN], CELLS).flatten(1) > 0
-    return Examples(originals(images.source, images.rows, MARK_SIDE), within)
+    patches = F.interpolate(concept.patches, CELLS, mode="bilinear").flatten(1) > 1 / 2
+    places = pd.Index(concept.images.rows).get_indexer(sample.images.rows[searched_for_marks(sample)])
+    in_data = F.pad(patches, (0, 0, 0, 1))[places]  # the added row is for the images that lack it
+    return Examples(originals(images.source, images.rows, MARK_SIDE), patches[:SHOWN], in_data)

@@ -130,10 +130,11 @@ def _detector(images: Images, examples: Examples | None, seed: int) -> tuple[Whi
         shown = known_kind(found[: len(images)].any(2), (found[len(images) :] & examples.within[:, None]).any(2))
         if shown is not None:
             return whitening, weights, shown
-    direction = shared_direction(
-        Patches(every.unit[len(images) :], every.drawn[len(images) :]), examples.within, patches
-    )
-    suspect = grown(direction, every).patches
+    if examples.in_data is None:
+        own = Patches(every.unit[len(images) :], every.drawn[len(images) :])
+        suspect = grown(shared_direction(own, examples.within, patches), every).patches
+    else:
+        suspect = torch.cat([examples.in_data, examples.within])
     others = [F.pad(kind, (0, 0, 0, len(examples.pixels))) for kind in kinds]
     others = [kind for kind in others if touching(kind, suspect) < 1 / 2]
     return whitening, fit_detector(every, [suspect, *(kind & ~suspect for kind in others)], rng), 0

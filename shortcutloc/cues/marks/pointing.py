@@ -23,6 +23,7 @@ class Examples(NamedTuple):
 
     pixels: Tensor  # (N, 3, `MARK_SIDE`, `MARK_SIDE`)
     within: Tensor  # a mask (N, patch) of where it may be
+    in_data: Tensor | None = None  # of a concept: a mask (image, patch) of where it is, in the images that are searched
 
 # %% ../../../nbs/api/cues/marks/pointing.ipynb #5dd795c8
 _NEARLY_ALL = 0.75
