@@ -216,10 +216,9 @@ def cost(folder):
             table = write_mosaics(out := Path(name), images, labels, count)
             (cache := out / "cache").mkdir()
             (cache / "encoder").symlink_to(cache_folder() / "encoder")
-            started = time.perf_counter()
             places = ["--cache", cache, "--store", out / "store", "--out", out / "audit"]
             peak = peak_memory([sys.executable, "-m", "shortcutloc", "audit", table, *places])
-            row = {"images": count, "seconds": time.perf_counter() - started, "memory_gb": peak / 1e9}
+            row = {"images": count, "memory_gb": peak / 1e9}
             stored = sum(file.stat().st_size for file in cache.glob("*/*/values"))
             thumbnails = count * 32 * 32 * 3  # on which copies are looked for
             yield row | {"thumbnails_gb": thumbnails / 1e9, "other_cache_gb": (stored - thumbnails) / 1e9}

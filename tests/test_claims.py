@@ -1,5 +1,6 @@
 """Reports leak nothing, name the model that they asked, and claim only what held-out images show."""
 
+import html
 import re
 import shlex
 import shutil
@@ -121,7 +122,7 @@ def test_a_repair_that_leaves_the_reliance_says_so_and_names_the_missing_group()
     fixed = sl.repair({"train": (pixels[kept], labels[kept], marks[kept]), "test": test}, corner_network(), **QUICK)
     assert fixed.model is not None and "Repaired" not in repr(fixed)
     assert re.search("Not shown to be repaired: Keep the original.* is not shown to rely less", repr(fixed))
-    assert re.search(r"Training lacks: .*1 with 0 \(0\)", repr(fixed))
+    assert re.search(r"Training lacks: .*1 with attribute 0 \(0\)", repr(fixed))
     assert "as good as the best" not in repr(fixed) and "DFR reaches" not in repr(fixed)
 
 
@@ -205,6 +206,7 @@ def printed_commands(output):
 def test_every_printed_step_works_and_keeps_the_model(cli, leaky, own_model):
     """On data with a heavy leak and an empty group. A command that comes back is followed until it advises another."""
     todo, followed = [["evaluate", *leaky] if own_model else ["audit", "scans", "--size", "16"]], []
+    seen = []
     while todo:
         words = todo.pop(0)
         trains = words[0] in ("localize", "repair", "mitigate")
@@ -214,5 +216,10 @@ def test_every_printed_step_works_and_keeps_the_model(cli, leaky, own_model):
         assert status == 0, (words, err)
         assert not own_model or words[0] in ("preview", "export") or "net.py:net" in words
         followed.append(words[0])
-        todo += [each for each in printed_commands(out) if followed.count(each[0]) < 3]
+        if words[0] == "audit":  # its later steps are in the report alone
+            page = Path("results/audit/report.html").read_text("utf-8").partition("Further steps")[2]
+            for command in re.findall(r"<br><code>(.*?)</code>", page, re.S):
+                out += f"Then: run:\n  {html.unescape(re.sub('</?span>', '', command))}\n"
+        todo += [each for each in printed_commands(out) if followed.count(each[0]) < 3 and each not in seen]
+        seen += todo
     assert set(followed) >= ({"evaluate", "audit", "localize", "repair"} if own_model else {"audit", "preview"})

@@ -179,11 +179,11 @@ def test_names_times_and_descriptions_in_mlflow(data, store):
     assert parent.data.tags["mlflow.note.content"].replace("\\", "") == record.verdict and "gap" in parent.data.metrics
     for run in [parent, *map(client.get_run, first.errors.query("seed == 0")["run_id"])]:
         assert run.info.end_time - run.info.start_time == pytest.approx(1000 * (record.ended - record.started), abs=10)
-    assert "lr=0.02" in runs[0].info.run_name[:20]
+    assert runs[0].info.run_name.startswith("localize ") and "lr=0.02" in runs[0].info.run_name[:29]
     client.update_run(mine := first.errors["run_id"][1], name="my favourite")
     again = sl.localize(data, run_name="baseline", **options)
     assert (
         set(again.errors["run_id"]) < set(first.errors["run_id"])
         and client.get_run(mine).info.run_name == "my favourite"
     )
-    assert "baseline" in client.get_run(parent.info.run_id).info.run_name[:20]
+    assert "baseline" in client.get_run(parent.info.run_id).info.run_name[:29]

@@ -323,8 +323,8 @@ def _next_step(data: Data, options: EvaluateOptions, reliance: Reliance | None) 
     if data.stated.outputs and not picked_finding(data.stated.outputs, data.options):
         return {}
     if 1 - has_no_copy(data, data.whole_test).mean() > MANY_COPIES:
-        listed = "An `audit` lists those in copies.csv."
-        return {"Next": Advice(f"Train the model again without the copies, so that every test image counts. {listed}")}
+        text = "Train the model again without the copies, so that every test image counts. An audit lists them"
+        return {"Next": advise(text, "audit", AuditOptions, options) if _can_train(data) else Advice(f"{text}.")}
     if reliance and reliance.outcome is Outcome.SHOWN:
         text = f"Retrain the model to ignore {cue_name(data)}, unless that is a real feature of the class"
         if data.listing.table["split"].nunique() > 1 and not data.confounded and not data.settings.skew.sampled:

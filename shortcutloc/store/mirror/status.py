@@ -21,7 +21,7 @@ from .models import local_place
 from .names import child_name, parent_name
 
 # %% auto #0
-__all__ = ['MlflowRun', 'local_parents', 'files_in', 'is_behind', 'is_stale', 'needs_mending', 'ids_if_complete']
+__all__ = ['MlflowRun', 'local_parents', 'files_in', 'is_behind', 'is_stale', 'needs_mending', 'ids_if_complete', 'parent_place']
 
 # %% ../../../nbs/api/store/mirror/status.ipynb #0390569c
 @dataclass(frozen=True)
@@ -130,3 +130,9 @@ def ids_if_complete(store: Store, run: Run) -> dict[str, str]:
     ):
         return {}
     return {str(network): found[network].id for network in record.networks}
+
+# %% ../../../nbs/api/store/mirror/status.ipynb #30e7a087
+def parent_place(store: Store, run: Run) -> Path | None:
+    "The folder with the files of a run's parent in a local mirror. None if there is no such folder."
+    parent = _mirrored(store, run).get(NetworkId())
+    return local_place(store, parent.location) if parent else None

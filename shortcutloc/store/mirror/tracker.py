@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import IO, Any, cast
 
+from ...common.files import link
 from ...common.messages import InputError, flag, progress, say, warn
 from ...common.network_id import NetworkId
 from ..folders import UNTRACKED, Busy, Done, Record, Run, Store, claimed
@@ -28,9 +29,9 @@ from shortcutloc.store.mirror.connection import (
     our_experiments,
     using_mlflow,
 )
-from .logging import Mirror, log_report, log_run
+from .logging import REPORT, Mirror, log_report, log_run
 from .models import local_place
-from .status import MlflowRun, ids_if_complete, is_stale, local_parents
+from .status import MlflowRun, ids_if_complete, is_stale, local_parents, parent_place
 from ..networks import check_files
 
 # %% auto #0
@@ -210,8 +211,16 @@ class Tracker:
 
     def mirror_report(self, run: Run, before: Record) -> None:
         "Mirror the report and the verdict that a logged run has got since its record was `before`."
+
+        def log() -> None:
+            place = parent_place(self.store, run)
+            if place and run.record.verdict == before.verdict:
+                link(run.folder / REPORT, place / REPORT)
+            else:
+                log_report(self._open(run), before)
+
         if not self._stays_here(run):
-            self._try(lambda: log_report(self._open(run), before))
+            self._try(log)
 
     def mirror(self, run: Run) -> Done:
         "Mirror a finished run. A server gets one that was not tracked only with leave to upload it."
