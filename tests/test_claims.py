@@ -222,4 +222,4 @@ def test_every_printed_step_works_and_keeps_the_model(cli, leaky, own_model):
                 out += f"Then: run:\n  {html.unescape(re.sub('</?span>', '', command))}\n"
         todo += [each for each in printed_commands(out) if followed.count(each[0]) < 3 and each not in seen]
         seen += todo
-    assert set(followed) >= ({"evaluate", "audit", "localize", "repair"} if own_model else {"audit", "preview"})
+    assert set(followed) >= ({"evaluate", "audit", "repair"} if own_model else {"audit", "localize", "mitigate"})
