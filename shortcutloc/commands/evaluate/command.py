@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, softmax
+from scipy.special import expit
 from torch import nn
 
 from ..audit.options import AuditOptions
@@ -27,6 +27,7 @@ from shortcutloc.commands.evaluate.figures import (
     reliance_section,
 )
 from .options import EvaluateOptions
+from .tables import by_group, by_test_set, images_in_groups, predictions_table, scored_sets
 from shortcutloc.commands.evaluate.verdict import (
     about_accuracy,
     about_groups,
@@ -43,7 +44,7 @@ from ...common.messages import InputError, flag, some
 from ...cues.cue import Cue
 from ...cues.leaks import MANY_COPIES
 from ...data.catalogue import find_data
-from ...data.pairs import Data, Images
+from ...data.pairs import Data
 from ...data.selection import select
 from ...options.declaring import takes
 from ...pages.advice import Advice, advise, spelled_out
@@ -66,7 +67,6 @@ from shortcutloc.runner.scoring import (
     about_copies,
     clusters_of,
     cue_name,
-    grouped_images,
     has_no_copy,
     reliance_of,
     scored_part,
@@ -75,7 +75,7 @@ from shortcutloc.runner.scoring import (
 from ...stats.contributions import percent
 from ...stats.estimates import Outcome
 from ...stats.reliance import Reliance
-from ...stats.scores import group_rates, group_scores, group_table, set_rates
+from ...stats.scores import group_scores, group_table, set_rates
 from ...training.evaluation import finite, predict
 from ...training.hardware import pick_device
 
@@ -111,64 +111,6 @@ class Evaluation(Reported):
         tables = {name: files.get(f"{name}.csv", pd.DataFrame()) for name in _TABLES}
         return cls(**tables, _content=page, _contents=files)
 
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #8d2038da
-def _test_sets(data: Data) -> dict[str, Images]:
-    "Every set that is scored, by name."
-    sets = dict(data.test_sets)
-    if data.cue:
-        sets["untouched"] = replace(data.test.clean, paint=None)
-    elif data.settings.skew.only_sampled:
-        sets["whole"] = data.whole_test
-    return sets
-
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #34986318
-def _by_test_set(data: Data, outputs: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    "A row for each test set."
-    rows = []
-    for name, images in _test_sets(data).items():
-        part = scored_part(data, images)
-        (clusters,) = clusters_of(data, [images[part]])
-        rows.append({"test_set": name} | set_rates(outputs[name][part], images.labels[part], clusters))
-    return _led_by(pd.DataFrame(rows), "test_set", "accuracy", "auc")
-
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #91923518
-def _led_by(table: pd.DataFrame, *first: str) -> pd.DataFrame:
-    return table[[*first, *table.columns.drop(list(first))]]
-
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #974ad30b
-def _grouped(data: Data, outputs: Mapping[str, np.ndarray]) -> tuple[Images, np.ndarray]:
-    "The images that count in the groups, and the outputs for them."
-    images, scores = grouped_images(data, outputs)
-    part = scored_part(data, images)
-    return images[part], scores[part]
-
-
-def _by_group(data: Data, outputs: Mapping[str, np.ndarray]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    "A table of the groups, and one of the attribute's values."
-    images, scores = _grouped(data, outputs)
-    (clusters,), groups, values = clusters_of(data, [images]), {}, []
-    for attribute in np.unique(images.attributes):
-        name, rows = [*data.attributes, "none"][attribute], images.attributes == attribute
-        part = scores[rows], images.labels[rows], clusters[rows]
-        values.append({"attribute": name} | set_rates(*part))
-        for label, rates in group_rates(*part).items():
-            groups[label, attribute] = {"label": data.classes[label], "attribute": name} | rates
-    return pd.DataFrame([groups[key] for key in sorted(groups)]), pd.DataFrame(values)
-
-# %% ../../../nbs/api/commands/evaluate/command.ipynb #3998d9b0
-def _predictions(data: Data, outputs: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    tables, listing = [], data.listing.table
-    for name, scores in outputs.items():
-        images = _test_sets(data)[name]
-        table = data.describe(images).drop(columns="unit").assign(test_set=name)
-        if "group" in listing:
-            table["group"] = listing["group"].reindex(images.rows).to_numpy()
-        table["predicted"] = np.array(data.classes)[scores.argmax(1)]
-        table["correct"] = scores.argmax(1) == images.labels
-        table["has_copy"] = ~has_no_copy(data, images)
-        tables.append(table.join(pd.DataFrame(softmax(scores, 1), columns=[f"p_{each}" for each in data.classes])))
-    return pd.concat(tables, ignore_index=True)
-
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #d637834d
 def _readable(table: pd.DataFrame) -> pd.DataFrame:
     names = ["test_set", "finding", "label", "attribute", "images", "positives"]
@@ -191,7 +133,7 @@ def _sections(
         sections["inferred.png"] = Section("Inferred groups", "Their clearest images.", figure=plot_inferred(data))
     title = "Accuracy by group" if data.attributes else "Accuracy by class"
     sections["scores.png"] = Section(title, figure=plot_scores(names, groups, "accuracy"))
-    images = _test_sets(data)[real]
+    images = scored_sets(data)[real]
     part = scored_part(data, images)
     among = scored_images(data, images)
     if failures := plot_failures(network, images[part], outputs[real][part], data.classes):
@@ -227,7 +169,7 @@ def _evaluation(
 # %% ../../../nbs/api/commands/evaluate/command.ipynb #dc7a2841
 def _as_in_training(data: Data, outputs: Mapping[str, np.ndarray]) -> str:
     "A sentence on the accuracy with the groups weighted as in training. Empty if that is not known, or says nothing."
-    images, scores = _grouped(data, outputs)
+    images, scores = images_in_groups(data, outputs)
     train = data.train.skewed
     found = group_scores(group_table(scores, images.labels, images.attributes), train.labels, train.attributes)
     if np.isnan(found["train_weighted_accuracy"]) or not data.attributes:
@@ -239,15 +181,15 @@ def _one_label(
     name: str, data: Data, network: nn.Sequential, about: dict[str, str], limit: float | None
 ) -> tuple[Evaluation, Reliance | None]:
     "The evaluation of a model of classes, or of one finding. `limit` is the option `max_reliance`."
-    sets = _test_sets(data)
+    sets = scored_sets(data)
     outputs = {test: finite(predict(network, images)) for test, images in sets.items()}
     real = next(test for test in ("untouched", "whole", "clean", "test") if test in sets)
     said = outputs[real].argmax(1)
     part = scored_part(data, sets[real])
-    groups, values = _by_group(data, outputs)
+    groups, values = by_group(data, outputs)
     reliance = reliance_of(data, outputs) if has_cue(data) else None
-    tables = {"scores.csv": _by_test_set(data, outputs), "groups.csv": groups, "attributes.csv": values}
-    tables["predictions.csv"] = _predictions(data, outputs)
+    tables = {"scores.csv": by_test_set(data, outputs), "groups.csv": groups, "attributes.csv": values}
+    tables["predictions.csv"] = predictions_table(data, outputs)
     tables["confusion.csv"] = confusion_table(sets[real].labels[part], said[part], data.classes)
     tables["reliance.csv"] = reliance_table(reliance, data.classes)
 
