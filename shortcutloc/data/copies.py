@@ -250,7 +250,7 @@ def without_copies(listing: Listing, copies: pd.DataFrame, notes: list[str]) -> 
     return replace(listing, table=table)
 
 # %% ../../nbs/api/data/copies.ipynb #b9c5e17f
-_NEAR_ENOUGH = 0.15  # a scan that was saved again with other marks lies below it
+_NEAR_ENOUGH = 0.15  # loose, since a false match only leaves an image out of a figure
 
 
 def without_near_copies(pixels: Tensor, count: int) -> np.ndarray:

@@ -237,7 +237,7 @@ def _all_findings(name: str, data: Data, network: nn.Sequential, about: dict[str
     sections = {"scores.png": Section("AUC by finding", figure=figure)}
     sections["scores.tex"] = Section("Findings, with 95% intervals", table=_readable(scores.drop(columns="test_set")))
     if len(values := values.reset_index(drop=True)):
-        sections["attributes.tex"] = Section("By attribute", table=_readable(values), detail=len(values) > 24)
+        sections["attributes.tex"] = Section("By attribute", table=_readable(values), detail=len(values) > _MOST_ROWS)
     listed = data.describe(test).filter(["file", "attribute"]).assign(test_set="test", has_copy=~free, **truth)
     listed = listed.assign(**{f"p_{finding}": expit(each[:, 1]) for finding, each in outputs.items()})
     lead = {"Scores": f"Report each finding's AUC, which is on {scored_images(data, test)}."}

@@ -132,7 +132,7 @@ class Group(NamedTuple):
     words: tuple[str, ...] = ()
 
 
-_FAR_MORE = 0.25  # of a class. The groups start from the classes, so by chance they differ by up to about half of that
+_FAR_MORE = 0.25  # of a class. The groups start from the classes, so a small difference says nothing
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -20,7 +20,7 @@ __all__ = ['STROKE_STEPS', 'STYLES', 'ink_of', 'traced', 'core_of', 'fitted_to',
 def _medians(levels: np.ndarray) -> np.ndarray:
     """The median of 5 x 5 pixels around each pixel of a batch of bytes.
 
-    It is found one bit at a time, as the highest value that most of them reach. Sorting takes twenty times as long."""
+    It is found one bit at a time, as the highest value that most of them reach. Sorting is far slower."""
     height, width = levels.shape[2:]
     padded = np.pad(levels, [(0, 0), (0, 0), (2, 2), (2, 2)], mode="reflect")
     neighbours = [padded[..., y : y + height, x : x + width] for y in range(5) for x in range(5)]
