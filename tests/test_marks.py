@@ -138,6 +138,17 @@ def test_a_saved_mark_works_in_the_other_commands(stand_in, store):
     assert sl.evaluate(model=repaired.model, max_reliance=15, **given).passed
 
 
+def test_a_method_finds_a_mark_that_the_skew_put_on(stand_in, store):
+    scans()
+    sl.audit(model=reader(20), store=store, **GIVEN).save("out")
+    given = GIVEN | {"size": SIDE, "skew": "out/cues/mark-1.safetensors", "frequency": 0.95, "store": store}
+    recipe = {"optimizer": "sgd", "lr": 0.5, "epochs": 4}  # Adam would unlearn as fast from a few images as from many
+    result = sl.mitigate(model=lambda classes: reader(20), methods="swap", seeds=1, **recipe, **given)
+    runs = result.runs.set_index("method")
+    assert "Swaps mark 1" in runs.loc["swap", "notes"]
+    assert runs.loc["swap", "counter_auc"] > runs.loc["erm", "counter_auc"] + 0.3
+
+
 def test_two_marks_that_overlap_are_put_on_whole(stand_in):
     truth = scans(count=120)
     mark = sl.audit(model=reader(0), **GIVEN).cues["mark-1"]

@@ -29,14 +29,15 @@ from .catalogue import full_path
 from .copies import find_copies
 from .dicom import DICOM_SUFFIXES, declares_burned_in
 from .geometry import View, as_images, transformed
-from .images import EXTENSIONS, images_under, opened_rgb
+from .images import EXTENSIONS, RawImages, images_under, opened_rgb
 from .kept import cache_folder
 from .readers import Listing
 from .splitting import stratified_order
 from ..options.data import DataOptions
 
 # %% auto #0
-__all__ = ['Painter', 'Images', 'with_frames', 'Pairs', 'association', 'wholly_confounded', 'Data']
+__all__ = ['Painter', 'Images', 'with_frames', 'stored_sizes', 'as_originals', 'Pairs', 'association', 'wholly_confounded',
+           'Data']
 
 # %% ../../nbs/api/data/pairs.ipynb #31483c34
 Painter = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]  # pixels, attributes, rows -> pixels
@@ -142,6 +143,29 @@ def with_frames(source: Source, rows: np.ndarray, view: View) -> Source:
         return source
     frames = decode(source.images, rows, view.shape, source.cache, source.white, card=view.card, lazy=True)
     return replace(source, frames=frames)
+
+# %% ../../nbs/api/data/pairs.ipynb #84249782
+def stored_sizes(source: Source) -> np.ndarray:
+    "The height and the width (N, 2) of each image in its own shape, with its longer side as long as it is stored."
+    shapes = np.c_[np.ones(len(source.aspects)), source.aspects]
+    scales = max(source.shape) / shapes.max(1, keepdims=True)
+    return (shapes * scales).round().clip(min=1).astype(int)
+
+# %% ../../nbs/api/data/pairs.ipynb #77961490
+def as_originals(images: Images) -> Images:
+    "The same images with their cues, as if the user had given them so. They are numbered from 0."
+    painted = images.rewritten(lambda chunk, start: chunk.pixels(), "Painting")
+    source = painted.source
+    sizes = stored_sizes(source)
+
+    def opened(row: int) -> Image.Image:
+        height, width = sizes[row].tolist()
+        return Image.fromarray(source.pixels[row]).resize((width, height), Image.Resampling.BILINEAR)
+
+    raw = RawImages([images.source.images.names[row] for row in images.rows], opened)
+    objects = images.source.objects and source.objects
+    own_source = replace(source, images=raw, sizes=sizes, white=255, rewritten=False, objects=objects, derived={})
+    return replace(painted, source=own_source)
 
 # %% ../../nbs/api/data/pairs.ipynb #3082b6f7
 def _paste_changes(original: Image.Image, stored: np.ndarray, changed: Image.Image) -> None:

@@ -5,7 +5,7 @@
 # %% ../../nbs/api/methods/swapping.ipynb #40ee49c0
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -16,6 +16,7 @@ from ..cues.measuring import swap_findings
 from ..cues.sample import draw_sample
 from ..cues.search import Asked, start_search
 from ..cues.swapping import fresh_pairs
+from ..data.pairs import Images, as_originals, stored_sizes
 from .jobs import METHODS, Job, Method
 from .losses import even_weights
 
@@ -23,18 +24,27 @@ from .losses import even_weights
 __all__ = ['Transplanting', 'Swapping']
 
 # %% ../../nbs/api/methods/swapping.ipynb #7486bed8
+def _may_have_painted_marks(images: Images) -> bool:
+    "Whether the images are painted, and marks could be looked for in them as they are stored."
+    if images.paint is None:
+        return False
+    stored = replace(images.source, sizes=stored_sizes(images.source))
+    return why_no_marks(replace(images, source=stored, paint=None)) is None
+
+# %% ../../nbs/api/methods/swapping.ipynb #ad5e8457
 def _trained_on_swaps(job: Job, asked: Asked) -> nn.Sequential:
     "A network that was trained without the cue on which the `asked` model relies most."
     with job.timing("cleaning"):
-        search = start_search(draw_sample(job.images, job.clusters, job.seed), asked)
+        images = as_originals(job.images) if _may_have_painted_marks(job.images) else job.images
+        search = start_search(draw_sample(images, job.clusters, job.seed), asked)
         first = first_of(swap_findings(search), search)
     if first.cue is None:
         job.idle = f"No cue that can be swapped was found. {first.evidence}"
-        if obstacle := why_no_marks(job.images):
-            job.idle += f" Marks were not tested. {obstacle}"
+        if why_no_marks(images):
+            job.idle += " Marks were not tested."
         return job.train()
     job.notes.append(f"Swaps {first.cue.text or first.cue.name}. {first.evidence}")
-    return job.train(images=fresh_pairs(job.images, first.cue), weights=even_weights(job.images.labels))
+    return job.train(images=fresh_pairs(images, first.cue), weights=even_weights(images.labels))
 
 # %% ../../nbs/api/methods/swapping.ipynb #43d6dbb1
 @METHODS.register("transplant")
@@ -46,7 +56,8 @@ class Transplanting(Method):
 
     def revision(self, job: Job) -> int:
         "A number that follows the search and the masks."
-        return derive_seed(search_identity(job.images))
+        marks = ["painted marks"] if _may_have_painted_marks(job.images) else []
+        return derive_seed(search_identity(job.images), *marks)
 
     def fit(self, job: Job) -> nn.Sequential:
         return _trained_on_swaps(job, job.asked())
