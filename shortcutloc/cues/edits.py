@@ -26,14 +26,19 @@ from ..data.splitting import in_turns
 from ..stats.estimates import FIRST_LOOK, Estimate, at_first_look, at_last_look
 from ..stats.reliance import PairDesign, Reliance, pair_reliance
 from ..training.evaluation import predict
+from ..training.fast.allocation import reusing_memory
 
 # %% auto #0
 __all__ = ['Edits', 'Experiment', 'experiment_for']
 
 # %% ../../nbs/api/cues/edits.ipynb #b7e5bc52
+_PAINTED_AT_ONCE = 8  # images. An edit takes many passes over its pixels, so on a CPU they should stay in the cache
+
+
 def _painted_once(images: Images, device: torch.device) -> Images:
     "The same images, which keep their edit in memory."
-    pixels = images.pixels(device)
+    chunks = images.chunks(_PAINTED_AT_ONCE) if device.type == "cpu" else [images]
+    pixels = torch.cat([chunk.pixels(device) for chunk in chunks])
     return replace(images, attributes=np.arange(len(images)), paint=lambda _, positions, rows: pixels[positions])
 
 # %% ../../nbs/api/cues/edits.ipynb #a1271fa8
@@ -67,6 +72,7 @@ class Edits:
         changed = [_differ(control, other) for control, other in zip(self.control.chunks(), self.other.chunks())]
         return self._design(np.concatenate(changed))
 
+    @reusing_memory()
     def answers(self, network: nn.Module) -> tuple[np.ndarray, np.ndarray]:
         "The network's classes (2, pair) for the control images and for the others, and which pairs differ."
         device = next(network.parameters(), torch.empty(0)).device

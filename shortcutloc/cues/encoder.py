@@ -29,6 +29,7 @@ from ..data.images import opened_rgb
 from ..data.kept import PerImage, cache_folder
 from ..data.pairs import Images
 from ..options.data import ENCODER
+from ..training.fast.allocation import reusing_memory
 from ..training.hardware import cpu_has_bf16, pick_device
 
 # %% auto #0
@@ -210,7 +211,7 @@ def embeddings_of(
         device = pick_device(source.device)
         size = batch_size(device)
         # A network that is scored in bf16 may be the first to ask, and what is kept must not depend on that.
-        with torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
+        with torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False), reusing_memory():
             batches = [encode(rows[start : start + size]).half().cpu() for start in range(0, len(rows), size)]
             return torch.cat(batches).numpy()
 

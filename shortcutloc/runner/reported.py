@@ -100,6 +100,7 @@ def _folder_contents(page: Page, files: Mapping[str, Any], table_prefix: str = "
     drawn = {figure: png(figure) for figure in figure_names}
     for figure, content in drawn.items():
         vars(figure)["stored"] = content  # so that saving the result does not draw it again
+        figure.set_layout_engine("none")  # and so that its PDF keeps this layout, which is slow to find
     without_links = replace(page, sections=[replace(section, link="") for section in page.sections])
     return {
         **{_png_name(name): drawn[figure] for figure, name in figure_names.items()},

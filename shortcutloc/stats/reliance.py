@@ -75,6 +75,7 @@ class Reliance:
     left_alone: int = 0  # pairs whose two images are the same, and which do not count
     tried: int = 1  # how many comparisons it was chosen from
     widest: float = 0  # how far the interval of any of those reaches
+    answers: np.ndarray | None = None  # with pairs: the network's classes (2, pair), from which it was computed
 
     def bounds(self) -> tuple[float, float]:
         "The 95% interval, widened by Bonferroni's rule."
@@ -242,6 +243,7 @@ def pair_reliance(design: PairDesign, answers: np.ndarray, other: str = "counter
         mean_of=design.mean_of,
         by_class=[_class_reliance(design, answers, lost, label) for label in labels],
         left_alone=len(lost) - changed,
+        answers=answers,
     )
 
 # %% ../../nbs/api/stats/reliance.ipynb #da6e1270

@@ -28,22 +28,32 @@ class QuickCopy(nn.Module):
         for weight in self.network.parameters():
             weight.data = laid_out(weight.data, channels_last=True)
         self.precision = precision
+        self.tie = 0.0  # an image whose two highest outputs lie closer than this is computed in float32
 
     def forward(self, inputs: Tensor) -> Tensor:
+        "The outputs (image, class)."
         with autocast(inputs.device, self.precision):
-            return self.network(inputs).float()
+            outputs = self.network(inputs).float()
+        highest, second = outputs.topk(2).values.T
+        tied = highest - second < self.tie
+        if tied.any():
+            outputs[tied] = self.network(inputs[tied])
+        return outputs
 
 # %% ../../nbs/api/training/quick_answers.ipynb #e45d33be
-_TOLERANCE = 0.05  # of the outputs' usual distance from their mean: an answer changes only where it was nearly a tie
+_TOLERANCE = 0.15  # of the outputs' usual distance from their mean. With more, too many images would be tied
+_TIE = 3  # times the largest error that was seen: two outputs can err against each other, and other images may err more
 
 
 def _agreeing_copy(network: nn.Module, precision: str, images: Images, exact: np.ndarray) -> QuickCopy | None:
     "A quick copy in that precision, if it runs on the images and gives nearly the `exact` outputs. Else None."
     try:
         copy = QuickCopy(network, precision)
-        error = np.abs(predict(copy, images) - exact).max()
+        error = float(np.abs(predict(copy, images) - exact).max())
     except Exception:  # the user's own code may refuse to be copied, or to run so, in any way
         return None
+    if precision != "float32":
+        copy.tie = _TIE * error
     spread = (exact - exact.mean(1, keepdims=True)).std()
     return copy if error < _TOLERANCE * spread else None
 

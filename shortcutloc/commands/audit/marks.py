@@ -146,20 +146,18 @@ def _close_ups(mark: Mark, images: Images) -> Strip:
     return Strip(f"{mark.title},\nup close", pixels, images.source.aspects[images.rows])
 
 # %% ../../../nbs/api/commands/audit/marks.ipynb #b20a4004
-_LOOKED_AT = 96  # pairs, among which flips are sought
+def plot_flips(cue: SwapCue, answers: np.ndarray, search: Search, classes: Sequence[str]) -> Figure:
+    """A figure of images without and with the marks, and the network's answer under each. Then a strip for each mark.
 
-
-def plot_flips(cue: SwapCue, search: Search, classes: Sequence[str]) -> Figure:
-    "A figure of images without and with the marks, and the network's answer under each. Then a strip for each mark."
+    The `answers` (2, pair) are those by which the cue's effect was measured."""
     close_ups = []
     for mark in cast(Sequence[Mark], cue.parts):
         images, has_mark = _by_sureness(mark, search.sample)
         close_ups.append(_close_ups(mark, images[unalike(images, np.flatnonzero(has_mark))]))
 
     experiment = experiment_for(search)
-    assert experiment and search.trials
-    edits = experiment.edits(cue)[:_LOOKED_AT]
-    answers, _ = edits.answers(search.trials.network)
+    assert experiment
+    edits = experiment.edits(cue)[: answers.shape[1]]
     shown = flips_first(edits.control, answers[0] != answers[1])
     labels = edits.control.labels[shown]
     pixels = torch.stack([edits.control[shown].pixels(), edits.other[shown].pixels()])
@@ -205,7 +203,8 @@ def mark_sections(finding: MarkFinding, search: Search, classes: Sequence[str], 
     section = Section(capital(cue.title), text, _table_by_class(finding, classes), link=link)
     sections = {}
     if finding.reliance and (finding.relied or finding.came_close):
-        figure = plot_flips(cue, search, classes)
+        assert finding.reliance.answers is not None
+        figure = plot_flips(cue, finding.reliance.answers, search, classes)
         sections[f"{cue.file_name}-flips"] = replace(section, text=f"{PICKED} {text}", figure=figure)
         section = Section("")  # a second figure needs no title, text or table of its own
     if isinstance(cue, Mark):

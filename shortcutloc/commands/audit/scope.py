@@ -74,7 +74,7 @@ def about_network(search: Search) -> str:
     sentences = [f"Asked {search.model.name}."]
     network = search.trials.network if search.trials else None
     if isinstance(network, QuickCopy) and network.precision == "bf16":
-        sentences.append("It answered for the swaps in bf16, which was checked against float32.")
+        sentences.append("It answered for the swaps in bf16, and in float32 where two classes were nearly tied.")
     return " ".join(sentences)
 
 # %% ../../../nbs/api/commands/audit/scope.ipynb #acad7d1e
