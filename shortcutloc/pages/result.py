@@ -43,7 +43,9 @@ _MACROS = """{% macro marked(text) %}{% for part in spans(passed_on(text)) -%}
 {% for name, step in steps %}<dt>{{ name }}</dt>
 <dd>{{ marked(step.text) }}{% if not details %} {{ marked(step.obstacle) }}{% endif -%}
 {% if step.command %}<br><code>{% for word in words(passed_on(step.command)) -%}
-<span>{{ word }}</span>{% if not loop.last %} {% endif %}{% endfor %}</code>{% endif %}</dd>
+<span>{{ word }}</span>{% if not loop.last %} {% endif %}{% endfor %}</code>
+{%- if passed_on(step.command) != step.command %}<br><small>Put your folders in place of …/. The terminal printed them,
+and a saved report leaves them out.</small>{% endif %}{% endif %}</dd>
 {% endfor %}</dl>{% endif %}{% endmacro -%}
 {% macro terms(new) %}{% if new %}<details class="terms"{% if details %} open{% endif %}><summary>Terms</summary>
 {% for term in new %}<dfn>{{ term.name }}</dfn>: {{ term.meaning }}. {% endfor %}</details>{% endif %}{% endmacro -%}

@@ -119,7 +119,7 @@ def _finding_sections(
     others = [other.cue.name for other in companions if other.cue not in finding.cue.parts]
     if others:
         text += f" These are not shown to count apart from it: {'; '.join(others)}."
-    status = "Flagged" if finding.flagged else "Not flagged"
+    status = "Flagged" if finding.flagged else "Undecided"
     sections[name] = replace(first, title=f"{status}: {finding.cue.name}", text=text)
     return sections
 

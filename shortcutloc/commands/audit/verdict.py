@@ -127,7 +127,7 @@ def about_close(finding: SwapFinding) -> str:
     "A sentence on an effect for which the model is not said to rely on the cue, and on why not."
     cost = f"Swapping {finding.cue.name} costs {in_points(finding.effect)}"
     if finding.on_object:
-        return f"{cost}, but it overlaps the object, so that may be a real feature."
+        return f"{cost}, but it overlaps the object, so only its picture can tell a real feature from a shortcut."
     return f"{cost}, which is not shown to be over the bar of {BAR_IN_WORDS}."
 
 # %% ../../../nbs/api/commands/audit/verdict.ipynb #792052ba
@@ -153,5 +153,5 @@ def opening(summary: Summary, search: Search, classes: Sequence[str], copies: st
     data_first = not summary.model_first and (summary.has_fault or summary.groups_first)
     lead = data | model if data_first else model | data
     if summary.close or search.trials:
-        lead["Not flagged"] = _about_not_flagged(summary)
+        lead["Undecided" if summary.close else "Not flagged"] = _about_not_flagged(summary)
     return lead

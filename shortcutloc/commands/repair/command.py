@@ -91,7 +91,7 @@ def _about_retraining(cuts: pd.DataFrame, notes: RepairNotes) -> str:
 def _why_no_model(cuts: pd.DataFrame, notes: RepairNotes, before: float) -> str:
     "The sentences under that heading. `before` is the original's held-out error."
     if cuts.empty:
-        return "Nothing was found that is safe to remove unasked, so there is no new model."
+        return "There is no new model, since no cue was found that is surely a shortcut. Yours may still have one."
     if cuts["error"].isna().all():
         return f"The retraining's loss became NaN, so there is no new model. Lower {flag('lr')}."
     found = f"No retraining lowers the original's {notes.score} of {percent(before)} by more than noise"
@@ -112,18 +112,22 @@ def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> tuple[di
         step = f"Look at the pictures of an `audit`. If they show a shortcut, {name}."
         if len(cuts):
             step = "Use `evaluate`, on images that the model has not seen, to learn whether it relies on this cue."
-        lead = {"Not repaired": why} | found
+        lead = {"Not repaired": why}
         if len(effects) and has_many_copies(effects):
             lead["Copies"] = limits.pop("Copies")
             step = "First train your model again without those copies, so that every test image counts."
             step += " An `audit` lists them."
-        return lead | {"Next": step}, limits
+        return lead | found | {"Next": step}, limits
     lead = {"Not measured": "This run has no test of its reliance. Repeat its command to get one."}
     if len(effects):
         lead = repair_lead(effects, len(record.classes), edited=not record.settings.skew.by_attribute)
-    if found and len(effects) and (effects["measure"] == "reliance").any():
+    more = {"Retrained": _about_retraining(cuts, notes)} | limits
+    if found and len(effects):
+        if not (effects["measure"] == "reliance").any():  # then nothing else in the opening says what was found
+            step = lead.pop("Next")
+            return lead | found | {"Next": step}, more
         found["Found"] += " That search was on other images than the figures above."
-    return lead, found | {"Retrained": _about_retraining(cuts, notes)} | limits
+    return lead, found | more
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #c5aa5ceb
 _PICTURES = {
@@ -255,7 +259,9 @@ def repair_of(call: Call, model: Any = None) -> Repair:
     tables = upgraded_repair(tables, record.settings)
     tables["cuts"] = tables["cuts"].astype(dict.fromkeys(["helps", "near_best", "chosen"], bool))
     warnings = [*call.warnings, *RepairNotes(**record.details).warnings]
-    warnings += input_warnings(tables["scores"], record.classes, record.settings.normalize)
+    warnings += input_warnings(
+        tables["scores"], record.metrics["error_before"], record.classes, record.settings.normalize
+    )
     can_build = record.networks and (model is not None or not record.own_model)
     return Repair(
         cuts=tables["cuts"],

@@ -112,8 +112,9 @@ def _by_rare_groups(first: FirstFinding, network: nn.Module, sample: Images, cla
         return Decision(
             "both", first.cue, [first.evidence, rarest, f"There, {first.cue.name} points to a wrong class."]
         )
-    why = f"There, {first.cue.name} is not shown to mislead, so it may be a real feature and is not swapped."
-    return Decision("groups", reasons=[first.evidence, rarest, why])
+    real = f"But {first.cue.name} may be a real feature: even on a class's unusual images, it is not shown to point"
+    real += " to a wrong class. So it is not swapped, and those images are drawn more often."
+    return Decision("groups", reasons=[first.evidence, real, rarest])
 
 # %% ../../../nbs/api/commands/repair/remedies.ipynb #81f910db
 def _for_pairs(data: Data, remedy: str) -> str:

@@ -204,7 +204,7 @@ def repair_lead(effects: pd.DataFrame, classes: int, edited: bool) -> dict[str, 
     heading, verdict = repair_verdict(effects, classes, edited)
     compare = f"give `evaluate` images that the original has not seen, and both models as {flag('weights')}"
     if heading == _NOT_CHECKED:
-        which = f"Check the new model before you use it. It is {_WHERE}."
+        which = f"The new model may be better or worse than yours, so check it before you use it. It is {_WHERE}."
         step = f"For the worst group and the cost, {compare}."
     elif heading == _NOT_SHOWN:
         which = f"Keep the original for now. The new model is {_WHERE}."
@@ -273,13 +273,17 @@ def effect_section(effects: pd.DataFrame) -> Section:
     return Section(f"On {among} [95% interval]", table=table.reset_index())
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #bbe32428
-def input_warnings(scores: pd.DataFrame, classes: Sequence[str], normalize: str) -> list[str]:
+def input_warnings(scores: pd.DataFrame, held_out_error: float, classes: Sequence[str], normalize: str) -> list[str]:
     "A warning if the original is near chance on every test set."
     least = errors_by_set(scores)["original"].min()
-    if not least > _NEAR_CHANCE * (1 - 1 / len(classes)):
+    near_chance = _NEAR_CHANCE * (1 - 1 / len(classes))
+    if not least > near_chance:
         return []
+    fails = f"The original has {percent(least)} balanced error or more on every test set, which is near chance."
+    if held_out_error < near_chance / 2:
+        return [f"{fails} It does well on images like those of its training, so it does not carry over to others."]
     return [
-        f"The original has {percent(least)} balanced error or more on every test set. Either these images are "
-        "unlike those that it learned from, or it gets wrong inputs. Check that it was trained "
-        f"with {flag('normalize', normalize)}, at this size, and on the classes in this order: {some(classes, 20)}."
+        f"{fails} Either these images are unlike those that it learned from, or it gets wrong inputs. Check that it "
+        f"was trained with {flag('normalize', normalize)}, at this size, and on the classes in this order: "
+        f"{some(classes, 20)}."
     ]
