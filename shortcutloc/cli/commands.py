@@ -249,6 +249,7 @@ def ui(port: int = typer.Option(5000, min=1, max=65535, help="The port on 127.0.
 
 # %% ../../nbs/api/cli/commands.ipynb #51be5158
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+    "Print a warning as one line, above any progress bar."
     tqdm.write(f"Warning: {message}", sys.stderr)
 
 # %% ../../nbs/api/cli/commands.ipynb #b3bd9bcb

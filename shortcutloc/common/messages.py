@@ -30,6 +30,7 @@ class InputError(ValueError):
     "A mistake in what the user gave. The message names the cause and the remedy."
 
     def _render_traceback_(self) -> list[str]:  # what a notebook shows; a failure of the user's code says where
+        "The lines that a notebook shows: the message, with no traceback of ours."
         cause = traceback.format_exception(self.__cause__) if self.__cause__ else []
         return [*cause, f"InputError: {self}"]
 

@@ -22,6 +22,7 @@ class Stopped(KeyboardInterrupt):
     "The work was interrupted."
 
     def _render_traceback_(self) -> list[str]:  # what a notebook shows
+        "The one line that a notebook shows in place of a traceback."
         return [str(self) or "Stopped."]
 
 # %% ../../nbs/api/common/stopping.ipynb #57a8bbfa
@@ -68,6 +69,7 @@ class _AfterImports:
         self.closed = False
 
     def _resend(self) -> None:
+        "Raise the interrupt that was held back."
         self.resent = True
         signal.raise_signal(signal.SIGINT)
 

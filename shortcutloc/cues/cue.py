@@ -263,6 +263,7 @@ _Answer = TypeVar("_Answer")
 
 
 def _without_none(answers: Iterable[_Answer | None]) -> list[_Answer]:
+    "The answers that were given."
     return [answer for answer in answers if answer is not None]
 
 # %% ../../nbs/api/cues/cue.ipynb #03994345

@@ -64,6 +64,7 @@ class Edits:
     sources: Sequence[np.ndarray] = ()  # the clusters of the source images, on each side that has any
 
     def _design(self, changed: np.ndarray) -> PairDesign:
+        "The pairs as the statistics see them. `changed` marks those whose two images differ."
         return PairDesign(self.control.labels, changed, self.clusters, self.sources)
 
     @cached_property

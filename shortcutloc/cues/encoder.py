@@ -232,6 +232,7 @@ class Encoded:
 
     @property
     def encoder(self) -> Any:
+        "The pretrained network, which is loaded at its first use."
         return load_encoder(self.name, cache_folder(self.source.cache))
 
     def _encode(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -241,6 +242,7 @@ class Encoded:
 
     @functools.cached_property
     def _summaries(self) -> PerImage:
+        "For each image, its embedding and then one value for each patch, from the cache."
         shape = (self.encoder.embed_dim + GRID**2,)
         return embeddings_of(self.source, self.name, shape, lambda rows: self._encode(rows)[1], "Encoding images")
 

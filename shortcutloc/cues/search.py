@@ -83,6 +83,7 @@ def _balanced_accuracy(right: np.ndarray, labels: np.ndarray, clusters: np.ndarr
 
 # %% ../../nbs/api/cues/search.ipynb #dbd4c65c
 def _two_classes_on_each_side(labels: np.ndarray, held: np.ndarray) -> bool:
+    "Whether the `held` images have two classes or more, and the others too."
     return len(set(labels[held])) >= 2 and len(set(labels[~held])) >= 2
 
 # %% ../../nbs/api/cues/search.ipynb #a2bb1bf4

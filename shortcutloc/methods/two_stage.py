@@ -103,6 +103,7 @@ class _Maps(TorchFunctionMode):
             self.tokens = []
 
     def _on_grid(self, value: Any) -> bool:
+        "Whether the value is a batch of feature maps of the grid's size, with gradients."
         is_map = isinstance(value, Tensor) and value.ndim == 4 and value.requires_grad
         return is_map and self.grid in (value.shape[2:], value.shape[1:3])  # channels first or last
 

@@ -122,6 +122,7 @@ class _Tracer(fx.Tracer):
         self.cuts = cuts
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        "Whether no cut lies inside the module, so that it need not be traced."
         return not any(f"model.{cut}".startswith(f"{name}.") for cut in self.cuts)
 
 # %% ../../nbs/api/models/cutting.ipynb #00619790

@@ -135,6 +135,7 @@ class Section:
 
 # %% ../../nbs/api/pages/result.ipynb #3a2a1484
 def _notebook_png(figure: Figure) -> bytes:
+    "The figure as a PNG file, at a notebook's resolution."
     return png(figure, dpi=NOTEBOOK_DPI)
 
 # %% ../../nbs/api/pages/result.ipynb #61c6a0d1

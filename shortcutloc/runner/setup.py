@@ -200,6 +200,7 @@ class Setup:
             warn(caution)
 
     def _make_initial(self, seed: int) -> nn.Sequential:
+        "The seed's initial network. It also sets `notes`."
         blocks, self.notes = _initial_network(self, seed, self._trained)
         return blocks
 

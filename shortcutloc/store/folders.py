@@ -145,6 +145,7 @@ class Run:
 
     @property
     def started(self) -> bool:
+        "Whether its folder has a record."
         return (self.folder / "run.json").exists()
 
     @property
@@ -154,6 +155,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
+        "Whether it has a record, and that says so."
         return self.started and self.record.finished
 
     def write(self, record: Record) -> None:

@@ -145,6 +145,7 @@ def _any_in_paper(found: StudyTables, names: Iterable[str]) -> bool:
 
 # %% ../../nbs/api/studies/factors.ipynb #a1eac2fd
 def _with_title(figure: Figure, text: str) -> Figure:
+    "The same figure, with this text above it."
     figure.suptitle(text, fontsize=9)
     return figure
 

@@ -51,6 +51,7 @@ def known_keys(table: Any, known: Sequence[str], where: str) -> dict[str, Any]:
 
 # %% ../../nbs/api/studies/files.ipynb #e2cdb51e
 def _as_list(value: Any) -> list[Any]:
+    "A list as it is, or any other value as a list of one."
     return value if isinstance(value, list) else [value]
 
 # %% ../../nbs/api/studies/files.ipynb #0b17eba3

@@ -233,6 +233,7 @@ class PeakMemory:
         self.peak = 0
 
     def _sample(self) -> None:
+        "Raise `peak` to the memory in use, again and again until the block ends."
         while not self._done.wait(_SAMPLE_SECONDS):
             self.peak = max(self.peak, psutil.Process().memory_info().rss)
 

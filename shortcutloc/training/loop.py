@@ -107,9 +107,11 @@ class Task(Protocol):
     def step(self, batch: Batch) -> Mapping[str, Tensor]:
         "Train on one batch, and return losses by name."
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        "Everything that a resumed training needs."
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        "Go on from what `state_dict` returned."
 
 # %% ../../nbs/api/training/loop.ipynb #98147ab9
 Curves = dict[str, list[tuple[int, float]]]  # for each loss, the step and the mean since the point before
@@ -249,6 +251,7 @@ class Objective(nn.Module):
     progress = 0.0
 
     def forward(self, network: nn.Module, batch: Batch) -> Tensor:
+        "The loss of the network on the batch."
         return F.cross_entropy(network(batch.inputs[-1]), batch.labels)
 
 # %% ../../nbs/api/training/loop.ipynb #2183c214
@@ -295,6 +298,7 @@ class Learner:
         self.channels_last: bool | None = None  # known from the first batch on
 
     def _set_layout(self, channels_last: bool | None) -> None:
+        "Remember the layout, and give it to the network's weights."
         self.channels_last = channels_last
         if channels_last:
             lay_out(self.network, self.precision)

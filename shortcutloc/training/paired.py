@@ -178,6 +178,7 @@ def check_sets(sets: Iterable[Iterable[int]], count: int) -> list[Shared]:
 
 # %% ../../nbs/api/training/paired.ipynb #496a8b2c
 def _call(block: nn.Module, x: Any) -> Any:
+    "The block's output. As a function, it is compiled once for all copies of a block."
     return block(x)
 
 # %% ../../nbs/api/training/paired.ipynb #faf35c58

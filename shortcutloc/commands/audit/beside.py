@@ -37,6 +37,7 @@ class Beside:
 
 # %% ../../../nbs/api/commands/audit/beside.ipynb #82e923c8
 def _attribute_name(data: Data) -> str:
+    "What the user called the attribute."
     return str(data.settings.attribute or "attribute")
 
 # %% ../../../nbs/api/commands/audit/beside.ipynb #9524754b

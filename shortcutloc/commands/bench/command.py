@@ -79,6 +79,7 @@ SCHEMES = {"authors": AuthorsScheme, "autocast": partial(AuthorsScheme, precisio
 
 # %% ../../../nbs/api/commands/bench/command.ipynb #b449f32b
 def _adamw(weights: list[nn.Parameter]) -> torch.optim.Optimizer:
+    "The optimizer of every timed step."
     return torch.optim.AdamW(weights, 1e-4)
 
 # %% ../../../nbs/api/commands/bench/command.ipynb #68490127
@@ -249,6 +250,7 @@ class Benchmark(Storable):
         return _plot_speed(self.steps)
 
     def _table(self) -> pd.DataFrame:
+        "The timings as a reader sees them."
         return pd.DataFrame([_table_cells(row) for _, row in self.steps.iterrows()])
 
     def _page(self) -> Page:

@@ -93,6 +93,7 @@ def _entries_in(folder: Path) -> dict[str, _Entry]:
 
 # %% ../../../nbs/api/commands/clean/destination.ipynb #ca2dbf35
 def _size_and_hash(path: Path) -> dict[str, Any]:
+    "The file's `size` in bytes and its `sha256`."
     with path.open("rb") as file:
         return {"size": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 

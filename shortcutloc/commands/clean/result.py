@@ -218,6 +218,7 @@ def _checks(cleaner: Cleaner, sample: Images, seed: int, read_back: ReadBack | N
 
 # %% ../../../nbs/api/commands/clean/result.ipynb #5cc58e7b
 def _checks_section(checks: pd.DataFrame) -> Section:
+    "The table of how well each part of the images tells the class, before and after cleaning."
     table = checks.set_index("part")[["before", "after"]].map("{:.3f}".format).reset_index()
     return Section("How well one part alone predicts the class (AUC)", table=table.rename(columns=str.capitalize))
 

@@ -201,6 +201,7 @@ def _timeline(runs: Sequence[Run]) -> pd.DataFrame:
 
 # %% ../../../nbs/api/commands/localize/command.ipynb #f123431a
 def _test_labels(run: Run) -> np.ndarray:
+    "The class of each image of the run's test sets."
     return run.predictions(NetworkId("clean"))["labels"]
 
 # %% ../../../nbs/api/commands/localize/command.ipynb #e36291b1

@@ -73,6 +73,7 @@ def stored_bounds(runs: Sequence[Run], column: str, anchors_only: bool = False) 
 
 # %% ../../../nbs/api/commands/localize/estimates.ipynb #b08bd129
 def _loss_curve(run: Run, anchor: str) -> np.ndarray:
+    "The training losses that the run stored for this anchor."
     return read_stored_table(run.network(NetworkId(anchor)) / "loss.csv")["loss"].to_numpy(float)
 
 # %% ../../../nbs/api/commands/localize/estimates.ipynb #26f66ba1

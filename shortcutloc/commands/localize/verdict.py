@@ -156,6 +156,7 @@ def _claims_of(found: GapAndShares) -> dict[str, BlockVerdict]:
 
 # %% ../../../nbs/api/commands/localize/verdict.ipynb #0fb5eb0c
 def _blocks_in_words(blocks: Sequence[int]) -> str:
+    "Such as `block 4`, or `blocks 1, 2 and 4`."
     *others, last = blocks
     return f"blocks {', '.join(map(str, others))} and {last}" if others else f"block {last}"
 

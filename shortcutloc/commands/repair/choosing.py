@@ -57,6 +57,7 @@ class Criterion:
 
     @property
     def name(self) -> str:
+        "What it measures, in a report's words."
         if not self.by_worst:
             return "balanced error"
         return "worst group's expected error" if self.seen else "worst group's error"

@@ -30,6 +30,7 @@ class Groups:
 
     @property
     def inferred(self) -> bool:
+        "Whether they were inferred from the images, and not given."
         return self.margins is not None
 
     def with_values(self, images: Images) -> Images:

@@ -40,6 +40,7 @@ class Decision(NamedTuple):
 
     @property
     def by_groups(self) -> bool:
+        "Whether the remedy balances groups."
         return self.remedy in ("groups", "both")
 
 # %% ../../../nbs/api/commands/repair/remedies.ipynb #791f3da8

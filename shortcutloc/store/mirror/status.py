@@ -52,6 +52,7 @@ class MlflowRun:
 
     @property
     def active(self) -> bool:
+        "Whether the user has not deleted it in MLflow."
         return self.stage == "active"
 
     @property

@@ -215,6 +215,7 @@ class Tracker:
         self._process: LoggingProcess | None = None
 
     def _open(self, run: Run) -> Mirror:
+        "The run's counterpart in MLflow."
         return Mirror(self.store, self._client(), run)
 
     def _try(self, action: Callable[[], Any]) -> Any:
