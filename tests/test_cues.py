@@ -90,6 +90,7 @@ def test_a_test_split_in_which_the_cue_says_nothing_does_not_clear_a_model_that_
 
     alone = sl.evaluate(**given | {"data": "test.csv"}, model=reader(1))
     assert alone.passed is False and "cannot show whether" in repr(alone)
+    assert "Worst group" in repr(relies) and "Worst group" not in repr(alone)
 
     data = sl.load_data(**GIVEN, skew="background", limit=400)
     assert np.isin(data.source_rows[data.test.clean.rows], data.train.clean.rows).all()

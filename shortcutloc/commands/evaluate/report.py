@@ -178,7 +178,8 @@ def one_label_report(
         )
 
     lead = {"Accuracy": about_accuracy(data, images, predicted), "Verdict": evaluation_verdict(data, reliance)}
-    lead |= about_groups(data, groups)
+    if reliance or data.cue is None:  # swaps that cannot show a reliance cannot show a weak group either
+        lead |= about_groups(data, groups)
     if limit is not None:
         lead = about_limit(reliance, limit) | lead
         passed = bool(reliance and reliance.is_under(limit / 100))
