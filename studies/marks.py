@@ -190,11 +190,14 @@ def letters(pen, x, y, side, rng):
     pen.text((0.6 * x, y), text, (255, 255, 255), ImageFont.load_default(side * rng.uniform(0.055, 0.08)))
 
 
-def with_marks(rows, out, shares):
-    "The images, with each kind of mark drawn at random on its share of them. Returns their table and the truth."
-    rng = np.random.default_rng(0)
+def with_marks(rows, out, shares, seed=0):
+    "The images, with each kind of mark drawn at random on its share of each class. Returns their table and the truth."
+    rng = np.random.default_rng(seed)
     out.mkdir(parents=True, exist_ok=True)
-    truth = pd.DataFrame({draw.__name__: rng.random(len(rows)) < share for draw, share in shares.items()})
+    truth = pd.DataFrame()
+    for draw, share in shares.items():
+        ranks = pd.Series(rng.random(len(rows))).groupby(rows["label"].to_numpy()).rank(pct=True)
+        truth[draw.__name__] = ranks <= share
     for number, file in enumerate(rows["file"]):
         image = Image.open(file).convert("RGB")
         for draw in shares:
@@ -206,13 +209,19 @@ def with_marks(rows, out, shares):
 
 
 def drawn(folder):
-    "Two kinds of marks on 400 images, one on three in ten and one on one in eight."
-    cases = [("waterbirds", cross, ruler), ("waterbirds", letters, sticker), ("brain-mri", ink, letters)]
-    for number, (name, common, rare) in enumerate(cases):
+    "Marks on 400 images: two kinds on three in ten and on one in eight, or one kind on most."
+    cases = [
+        ("waterbirds", {cross: 0.3, ruler: 0.125}),
+        ("waterbirds", {letters: 0.3, sticker: 0.125}),
+        ("brain-mri", {ink: 0.3, letters: 0.125}),
+        ("brain-mri", {cross: 0.7}),
+    ]
+    for number, (name, shares) in enumerate(cases):
         files = np.random.default_rng(number).permutation(sorted((folder / name).rglob("*.jpg")))[:400]
         rows = pd.DataFrame({"file": files, "label": np.arange(400) % 2})
-        table, truth = with_marks(rows, folder / "work" / f"drawn-{number}", {common: 0.3, rare: 0.125})
-        yield from ({"data": name} | row for row in best_marks(table, truth, truth.columns))
+        table, truth = with_marks(rows, folder / "work" / f"drawn-{number}", shares)
+        for row in best_marks(table, truth, truth.columns):
+            yield {"data": name, "share": truth[row["kind"]].mean()} | row
 
 
 def unmarked_scans(folder):
@@ -223,27 +232,33 @@ def unmarked_scans(folder):
     return scans[["label", "group"]].assign(file=[folder / "busi" / file for file in scans["file"]], split="train")
 
 
+def true_effect(weights, scans, crossed):
+    "How far a cross that is drawn anew, with no tracing, moves a model's answers, as a mean over the classes."
+    model = with_weights(torch.load(weights), TRAINING)
+    files = [crossed.parent / file for file in pd.read_csv(crossed)["file"]]
+    without = model.fc(features(model, scans["file"], TRAINING)).argmax(1).numpy()
+    with_cross = model.fc(features(model, files, TRAINING)).argmax(1).numpy()
+    return abs(pd.Series(with_cross - without).groupby(scans["label"].to_numpy()).mean().mean())
+
+
 def alike(folder):
-    "A model is trained on scans with no marks of their own, with a cross on four in ten of both classes."
-    table, _ = with_marks(unmarked_scans(folder), folder / "work" / "alike", {cross: 0.4})
-    weights = table.with_name("weights.pth")
-    fine_tune(table, TRAINING, 0, weights)
-    found = sl.audit(
-        table, "resnet18", weights=weights, size=SIZE, group="group", track=False, store=folder / "work/mlruns"
-    )
-    return found.findings.query("kind == 'mark'").filter(regex="^(cue|flagged|effect.*)$")
-
-
-def crossed(folder):
-    "What the cross truly does to the model of `alike`: each scan as it is, and with a cross drawn on it."
+    "Three models are trained on scans with no marks of their own, with a cross on four in ten of both classes."
     scans = unmarked_scans(folder)
-    table, _ = with_marks(scans, folder / "work" / "crossed", {cross: 1})
-    model = with_weights(torch.load(folder / "work" / "alike" / "weights.pth"), TRAINING)
-    versions = {"without": scans["file"], "with": [table.parent / file for file in pd.read_csv(table)["file"]]}
-    says_malignant = {}
-    for name, files in versions.items():
-        says_malignant[name] = model.fc(features(model, files, TRAINING)).argmax(1).numpy()
-    return pd.DataFrame(says_malignant).groupby(scans["label"].to_numpy()).mean().reset_index(names="label")
+    crossed, _ = with_marks(scans, folder / "work" / "crossed", {cross: 1}, seed=3)
+    for seed in range(3):
+        table, truth = with_marks(scans, folder / "work" / f"alike-{seed}", {cross: 0.4}, seed)
+        weights = table.with_name("weights.pth")
+        if not weights.exists():
+            fine_tune(table, TRAINING, seed, weights)
+        given = {"weights": weights, "size": SIZE, "group": "group", "track": False, "store": folder / "work/mlruns"}
+        found = sl.audit(table, "resnet18", **given)
+        found.save(table.with_name("audit"))
+        listed = pd.read_csv(table.with_name("audit") / "cues.csv").filter(regex=r"^mark \d$")
+        name = listed.corrwith(truth["cross"]).idxmax()
+        row = dict(found.findings.set_index("cue").loc[name].filter(regex="^(flagged|effect.*)$"))
+        row |= agreement(listed[name].to_numpy(bool), truth["cross"].to_numpy())
+        row["relies_on_a_mark"] = "relies on mark" in found.verdict
+        yield {"seed": seed} | row | {"true_effect": true_effect(weights, scans, crossed)}
 
 
-TABLES = [unaided, examples, repairs, tissue, drawn, alike, crossed]
+TABLES = [unaided, examples, repairs, tissue, drawn, alike]

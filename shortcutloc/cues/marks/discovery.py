@@ -74,14 +74,27 @@ def grown(direction: Tensor, patches: Patches) -> Candidate:
     return Candidate(found, gap, float(most_drawn[found.any(1)].median()))
 
 # %% ../../../nbs/api/cues/marks/discovery.ipynb #c18c7a38
+_LOOKS_DRAWN = 0.75  # log odds. Low, since the probe was shown the marks themselves as plain patches
+_CLEAR_GAP = 3.5  # an image has a mark or lacks it. Eyes and twigs come by degrees, with gaps of about 3
+_CERTAIN_GAP = 6  # nothing in Waterbirds or CelebA that looks at all drawn on has over 5
+_COMMON = 1 / 10  # of the images. A rarer mark hardly sways the probe
+
+
+def _is_mark(candidate: Candidate) -> bool:
+    "Whether it looks drawn on, and an image clearly has or lacks it."
+    drawn = candidate.drawn
+    share = float(candidate.patches.any(1).float().mean())
+    if candidate.gap > _CERTAIN_GAP and share > _COMMON:
+        drawn += math.log(share / _COMMON)
+    return drawn > _LOOKS_DRAWN and candidate.gap > _CLEAR_GAP
+
+# %% ../../../nbs/api/cues/marks/discovery.ipynb #a21c40df
 _STARTS = 32  # directions
 _MOST_DRAWN = 0.02  # the share of patches that is clustered: about what marks on a third of the images cover
-_LOOKS_DRAWN = 0.75  # low, since a mark on half of the images teaches the probe that such things are usual
-_CLEAR_GAP = 3.5  # an image has a mark or lacks it. Eyes and twigs come by degrees, with gaps of about 3
 
 
 def _candidates(patches: Patches) -> list[Candidate]:
-    "The candidates that look drawn on and that an image clearly has or lacks, the clearest first."
+    "The candidates that are marks, the clearest first."
     from sklearn.cluster import KMeans
 
     count = max(10 * _STARTS, int(_MOST_DRAWN * patches.drawn.numel()))
@@ -90,8 +103,7 @@ def _candidates(patches: Patches) -> list[Candidate]:
     with warnings.catch_warnings(action="ignore"):  # plain images have fewer kinds of patches
         centres = KMeans(_STARTS, max_iter=20, random_state=0).fit(most_drawn.numpy()).cluster_centers_
     candidates = [grown(direction, patches) for direction in F.normalize(torch.from_numpy(centres))]
-    marks = [candidate for candidate in candidates if candidate.drawn > _LOOKS_DRAWN and candidate.gap > _CLEAR_GAP]
-    return sorted(marks, key=lambda candidate: -candidate.gap)
+    return sorted(filter(_is_mark, candidates), key=lambda candidate: -candidate.gap)
 
 # %% ../../../nbs/api/cues/marks/discovery.ipynb #035aeee8
 def touching(patches: Tensor, others: Tensor) -> float:
