@@ -1214,6 +1214,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'shortcutloc/commands/repair/groups.py'),
                                                     'shortcutloc.commands.repair.groups.given_groups': ( 'api/commands/repair/groups.html#given_groups',
                                                                                                          'shortcutloc/commands/repair/groups.py'),
+                                                    'shortcutloc.commands.repair.groups.has_only_strays': ( 'api/commands/repair/groups.html#has_only_strays',
+                                                                                                            'shortcutloc/commands/repair/groups.py'),
                                                     'shortcutloc.commands.repair.groups.has_rare_group': ( 'api/commands/repair/groups.html#has_rare_group',
                                                                                                            'shortcutloc/commands/repair/groups.py'),
                                                     'shortcutloc.commands.repair.groups.inferred_groups': ( 'api/commands/repair/groups.html#inferred_groups',

@@ -15,8 +15,8 @@ from ...data.pairs import Data, Images
 from ...data.splitting import in_order, in_turns
 
 # %% auto #0
-__all__ = ['INFERRED_NAMES', 'Groups', 'given_groups', 'inferred_groups', 'sampled_groups', 'rare_shares', 'has_rare_group',
-           'has_only_strays']
+__all__ = ['INFERRED_NAMES', 'Groups', 'given_groups', 'inferred_groups', 'sampled_groups', 'has_only_strays', 'rare_shares',
+           'has_rare_group']
 
 # %% ../../../nbs/api/commands/repair/groups.ipynb #3298f2e4
 @dataclass(frozen=True, eq=False)
@@ -86,13 +86,25 @@ def sampled_groups(data: Data) -> Images:
     sample = train[np.sort(in_turns(train.labels, FITTED))]
     return _inferred_for(data, sample.rows).with_resemblance(sample)
 
+# %% ../../../nbs/api/commands/repair/groups.ipynb #50d61a29
+_STRAY_SHARE = 1 / 10  # of the sample. In a small class, a few images can be many
+_LEAST_RARE = 10  # images of the sample
+
+
+def has_only_strays(sample: Images) -> bool:
+    "Whether few images resemble another class than their own, and in most classes too few to make a group."
+    is_stray = pd.Series(sample.attributes != sample.labels)
+    has_group = is_stray.groupby(sample.labels).sum() >= _LEAST_RARE
+    return bool(is_stray.mean() < _STRAY_SHARE and has_group.mean() < 1 / 2)
+
 # %% ../../../nbs/api/commands/repair/groups.ipynb #35251878
 _RARE_SHARE = 1 / 4  # of its class: balancing then at least doubles a group's weight
-_LEAST_RARE = 10  # images of the sample
 
 
 def rare_shares(sample: Images) -> pd.Series:
     "By class, the share of the sample that resembles another class. Only shares that make a rare group are listed."
+    if has_only_strays(sample):
+        return pd.Series(dtype=float)
     by_class = pd.Series(sample.attributes != sample.labels).groupby(sample.labels)
     shares = by_class.mean()
     return shares[(shares < _RARE_SHARE) & (by_class.sum() >= _LEAST_RARE)]
@@ -101,12 +113,3 @@ def rare_shares(sample: Images) -> pd.Series:
 def has_rare_group(sample: Images) -> bool:
     "Whether any class of the sample has a rare group."
     return not rare_shares(sample).empty
-
-# %% ../../../nbs/api/commands/repair/groups.ipynb #de051861
-_STRAY_SHARE = 1 / 10  # of the sample. In a small class, a few images can be many
-
-
-def has_only_strays(sample: Images) -> bool:
-    "Whether few images resemble another class than their own, and in no class enough to make a group."
-    is_stray = sample.attributes != sample.labels
-    return bool(is_stray.mean() < _STRAY_SHARE and np.bincount(sample.labels, is_stray).max() < _LEAST_RARE)

@@ -101,6 +101,8 @@ def _retrain(
     for block in blocks:
         job.title = f"Retraining from block {block}"
         networks[block] = retrain_from(job, block, stream.strata, stream.weights, stream.within_strata)
+        if remedy == "unusual":
+            continue  # no held-out image goes against the cue, and a bias that suits swaps did not suit real ones
         if _bias_by_swaps(remedy, images):
             assert data.cue
             held_out = images.held_out
@@ -244,6 +246,8 @@ def _key_parts(data: Data, decision: Decision) -> dict[str, Any]:
     parts: dict[str, Any] = {"procedure": _PROCEDURE, "trained_on": decision.remedy}
     if decision.by_groups:
         parts["bias"] = "with margins"
+    if decision.remedy == "unusual":
+        parts["bias"] = "as trained"
     if decision.remedy is None:
         parts["reasons"] = digest(list(decision.reasons))
     if groups := given_groups(data):
