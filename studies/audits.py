@@ -14,18 +14,19 @@ from shortcutloc.cues.kinds.groups import FITTED, inferred_table
 from shortcutloc.data.splitting import in_turns
 
 
-def audited(folder, name, seed):
+def audited(folder, name):
     "The findings of one model's audit."
-    if not (out := folder / "work" / f"audit-{name}-{seed}").exists():
-        sl.audit(**options_for(folder, name, seed)).save(out)
+    out = folder / "work" / f"audit-{name}"
+    if not out.exists():
+        sl.audit(**options_for(folder, name, seed=0)).save(out)
     findings = pd.read_csv(out / "findings.csv").query("kind not in ('concept', 'groups')")
     kept = findings.filter(regex="^(kind|cue|flagged|comes_with|effect.*|pull.*)$")
-    return kept.assign(data=name, seed=seed, rank=np.arange(len(kept)) + 1)
+    return kept.assign(data=name, rank=np.arange(len(kept)) + 1)
 
 
 def effects(folder):
-    "Three models on each of Waterbirds, its control and brain-mri."
-    return pd.concat(audited(folder, name, seed) for name in ("waterbirds", "control", "brain") for seed in range(3))
+    "One model on each of Waterbirds, its control and brain-mri."
+    return pd.concat(audited(folder, name) for name in ("waterbirds", "control", "brain"))
 
 
 def attributes(folder):

@@ -13,7 +13,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 import shortcutloc as sl
 
 METHODS = "groupdro,dfr,jtt,lff,afr,xrm"
-RECIPE = {"pretrained": True, "augment": "paper", "epochs": 1, "lr": 2e-4}
+RECIPE = {"pretrained": True, "augment": "paper", "epochs": 1, "lr": 2e-4, "precision": "bf16"}
 COLUMNS = ["method", "selection", "score", "score_low", "score_high", "mean_accuracy", "idle", "notes"]
 
 

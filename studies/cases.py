@@ -18,7 +18,7 @@ from plain import Training, fine_tune
 
 TRAININGS = {
     "waterbirds": Training(128),
-    "control": Training(128),
+    "control": Training(128, bf16=True),
     "waterbirds-224": Training(224, "resnet50", resize=256, batch_size=32, rate=1e-4, bf16=True),
     "celeba": Training(64),
     "bar": Training(128),
