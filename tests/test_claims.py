@@ -126,6 +126,18 @@ def test_a_repair_that_leaves_the_reliance_says_so_and_names_the_missing_group()
     assert "as good as the best" not in repr(fixed) and "DFR reaches" not in repr(fixed)
 
 
+def test_a_group_that_pays_for_anothers_gain_is_a_cost():
+    """In the test split, the site alone tells half of the classes. So the usual groups lose what the rare ones gain."""
+    _, labels, marks = sites(800, 0.5, 1)
+    shown = np.where(np.arange(800) % 4 < 2, labels, 1 - labels)
+    test = images_of(shown, marks, seed=2), labels, marks
+    fixed = sl.repair({"train": sites(600, 0.8, 0), "test": test}, corner_network(), **QUICK)
+    worst = fixed.groups.loc[(fixed.groups["repaired"] - fixed.groups["original"]).idxmin()]
+    cost = re.search("\nCost: (.*)", repr(fixed))[1]
+    assert f"falls from {worst['original']:.1%} to {worst['repaired']:.1%}" in cost and "No clear cost" not in cost
+    assert f"{worst['images']} untouched test images" in cost and worst["original"] - worst["repaired"] > 0.3
+
+
 def test_a_repairs_reliance_is_evaluates():
     splits = {"train": sites(600, 0.8, 0), "test": sites(400, 0.5, 1)}
     fixed = sl.repair(splits, corner_network(), **QUICK)
@@ -175,7 +187,7 @@ def test_copies_come_first_with_the_score_on_the_rest(cli, leaky, name):
     if name == "audit":
         assert lead.startswith(f"The data: {copies}")
     else:
-        assert lead.startswith("Accuracy: Report none for the whole task: every test image of class c has a copy")
+        assert lead.startswith("Accuracy: Report no overall accuracy: every test image of class c has a copy")
         assert "the model's accuracy is 100.0%" in lead
         for table in ("scores", "groups", "confusion"):
             assert pd.read_csv(f"results/evaluate/{table}.csv")["images"].sum() == 40

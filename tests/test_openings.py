@@ -70,7 +70,7 @@ def test_a_model_at_chance_gets_no_all_clear():
 
 def test_an_accuracy_on_images_split_off_training_is_not_to_be_reported():
     scenes(200).drop(columns=["place", "split"]).to_csv("scenes.csv", index=False)
-    assert "Accuracy: Report none" in repr(sl.evaluate(sl.load_data(**GIVEN), reader(0)))
+    assert "Accuracy: Report no accuracy" in repr(sl.evaluate(sl.load_data(**GIVEN), reader(0)))
     assert "only if it did not train on them" in repr(sl.evaluate(**GIVEN, model=reader(0)))
 
 

@@ -255,7 +255,7 @@ def multilabel_report(name: str, data: Data, network: nn.Sequential, about: dict
     if has_no_copy(data, test).any():
         lead = {"Scores": f"Report each finding's AUC, which is on {scored_images(data, test)}."}
     else:
-        lead = {"Scores": "Report none: every test image has a copy in training."}
+        lead = {"Scores": "Report no score: every test image has a copy in training."}
     lead["Verdict"] = f"Each of {len(outputs)} findings is scored on its own. {pick}"
     warnings = []
     absent = [finding for finding in outputs if finding not in truth]

@@ -213,17 +213,17 @@ def about_accuracy(data: Data, images: Images, said: np.ndarray) -> str:
     free = has_no_copy(data, images)
     if was_training(data, images) and len(data.train):
         return (
-            "Report none: these test images were split off images that the model may have trained on, so its "
+            "Report no accuracy: these test images were split off images that the model may have trained on, so its "
             f"{percent(right.mean())} says little. Give it images that it has not seen."
         )
     if not free.any():
-        return f"Report none: {about_copies(data, images, said)}"
+        return f"Report no accuracy: {about_copies(data, images, said)}"
     rate = mean_rate(right[free], clusters_of(data, [images[free]])[0])
     figure = f"{percent(rate.value)} (95% interval {span(*rate.estimate.bounds())})"
     absent = [data.classes[label] for label in np.setdiff1d(images.labels, images.labels[free])]
     if absent:
         sentences = [
-            f"Report none for the whole task: every test image of class {some(absent)} has a copy in training.",
+            f"Report no overall accuracy: every test image of class {some(absent)} has a copy in training.",
             f"On the {scored_images(data, images)}, the model's accuracy is {figure}.",
         ]
     else:

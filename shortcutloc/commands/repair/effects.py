@@ -119,17 +119,22 @@ def about_group(label: int, value: int, data: Data, groups: Groups | None) -> st
         return f"{data.classes[label]} {'outside' if value else 'in'} {group_title(label)}"
     return f"{data.classes[label]} with {value_name(data, groups.names[value])}"
 
-
-def _worst_group_rows(data: Data, images: RepairImages, outputs: Outputs) -> Iterator[dict[str, Any]]:
-    "A row for each network, on the untouched test images that have no copy in training."
+# %% ../../../nbs/api/commands/repair/effects.ipynb #d67d8031
+def _untouched_groups(data: Data, images: RepairImages, outputs: Outputs) -> tuple[Stratified, dict[str, np.ndarray]]:
+    "The untouched test images that have no copy in training, by group, and which of them each network gets wrong."
     name = "clean" if data.settings.skew.given else AS_IT_IS
     free = has_no_copy(data, images.tests[name].images)
-    if not free.any():
-        return
     test = images.tests[name][free]
     if images.groups:
         test = replace(test, strata=test.images.groups)
-    wrong = {network: mistakes(own[name][free], test.images.labels) for network, own in outputs.items()}
+    return test, {network: mistakes(own[name][free], test.images.labels) for network, own in outputs.items()}
+
+# %% ../../../nbs/api/commands/repair/effects.ipynb #c1b4ca99
+def _worst_group_rows(data: Data, images: RepairImages, outputs: Outputs) -> Iterator[dict[str, Any]]:
+    "A row for each network, on the untouched test images that have no copy in training."
+    test, wrong = _untouched_groups(data, images, outputs)
+    if not len(test.images):
+        return
     for network in outputs:
         by_group = pd.Series(wrong[network]).groupby(test.strata)
         rows = by_group.indices[by_group.mean().idxmax()]
@@ -151,6 +156,31 @@ def _error_rows(data: Data, images: RepairImages, outputs: Outputs, name: str) -
         held_out = {network: own[name][free] for network, own in outputs.items()}
         for row in score_rows(images.tests[name][free], held_out):
             yield row | {"value": row["error"], "images": int(free.sum())}
+
+# %% ../../../nbs/api/commands/repair/effects.ipynb #1f3aa2cf
+def _harmed_group_rows(data: Data, images: RepairImages, outputs: Outputs) -> list[dict[str, Any]]:
+    "The original's row and the repaired network's, for the untouched group that is shown to lose most. Or no rows."
+    if REPAIRED not in outputs:
+        return []
+    test, wrong = _untouched_groups(data, images, outputs)
+    strata = np.unique(test.strata)
+    harmed: list[list[dict[str, Any]]] = []
+    for stratum in strata:
+        rows = np.flatnonzero(test.strata == stratum)
+        before = wrong[ORIGINAL][rows]
+        after = wrong[REPAIRED][rows]
+        group = Stratified(test.images[rows], test.strata[rows], test.clusters[rows])  # its images count equally
+        gain = Criterion(group, by_worst=False).difference(before, after)
+        low, high = np.clip(gain.bounds(1 - 0.05 / len(strata)), -1, 1)
+        if not high < 0:
+            continue
+        about = about_group(group.images.labels[0], group.images.attributes[0], data, images.groups)
+        shared = {"images": len(rows), "about": about}
+        change = {"change": gain.mean, "change_low": low, "change_high": high}
+        original = {"network": ORIGINAL, "value": 1 - before.mean()} | shared
+        repaired = {"network": REPAIRED, "value": 1 - after.mean()} | shared | change
+        harmed.append([original, repaired])
+    return min(harmed, key=lambda pair: pair[1]["change"], default=[])
 
 # %% ../../../nbs/api/commands/repair/effects.ipynb #659b8d70
 _FEW = 10  # images, which a network learns by heart
@@ -178,6 +208,7 @@ def effects_table(data: Data, images: RepairImages, outputs: Outputs) -> pd.Data
         if data.cue and "counter" in images.tests:
             measures["swapped error"] = _error_rows(data, images, outputs, "counter")
         measures["untouched error"] = _error_rows(data, images, outputs, AS_IT_IS)
+        measures["harmed group accuracy"] = _harmed_group_rows(data, images, outputs)
     measures["scarce in training"] = _scarce_group_rows(data, images)
     copies = data.copies["held_out"][data.copies["split"] == "test"].nunique()
     if copies:

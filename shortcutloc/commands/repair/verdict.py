@@ -163,10 +163,14 @@ def _about_change(effects: pd.DataFrame, name: str) -> str:
         )
         return f"On untouched images, the worst group's accuracy goes from {first} to {second}"
     among = counted(int(after["images"]), "untouched test image")
+    if name == "harmed group accuracy":
+        fall = f"from {percent(before['value'])} to {percent(after['value'])}"
+        return f"On the group that loses most ({after['about']}, {among}), the accuracy falls {fall}"
     return f"The balanced error on {among} goes from {percent(before['value'])} to {percent(after['value'])}"
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #9f98de63
-_BETTER = {"reliance": -1, "worst group accuracy": 1, "untouched error": -1}  # the sign of a good change
+# The sign of a good change.
+_BETTER = {"reliance": -1, "worst group accuracy": 1, "untouched error": -1, "harmed group accuracy": 1}
 
 
 def _gain_and_cost(effects: pd.DataFrame) -> dict[str, str]:
