@@ -134,7 +134,7 @@ def test_a_saved_mark_works_in_the_other_commands(stand_in, store):
     assert ((table["attribute"] == "mark 1") == truth["marked"]).mean() > 0.98
 
     repaired = sl.repair(model=reader(20), store=store, lr=0.1, epochs=10, **GIVEN)
-    assert repaired.cuts["remedy"].unique().tolist() == ["swaps"] and "loses most" not in repr(repaired)
+    assert repaired.cuts["remedy"].unique().tolist() == ["swaps"] and "largest clear loss" not in repr(repaired)
     assert sl.evaluate(model=repaired.model, max_reliance=15, **given).passed
 
 

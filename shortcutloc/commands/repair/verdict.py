@@ -165,7 +165,7 @@ def _about_change(effects: pd.DataFrame, name: str) -> str:
     among = counted(int(after["images"]), "untouched test image")
     if name == "harmed group accuracy":
         fall = f"from {percent(before['value'])} to {percent(after['value'])}"
-        return f"On the group that loses most ({after['about']}, {among}), the accuracy falls {fall}"
+        return f"The largest clear loss is in one group ({after['about']}, {among}), whose accuracy falls {fall}"
     return f"The balanced error on {among} goes from {percent(before['value'])} to {percent(after['value'])}"
 
 # %% ../../../nbs/api/commands/repair/verdict.ipynb #9f98de63
