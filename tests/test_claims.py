@@ -95,7 +95,7 @@ def test_a_repair_mends_the_cue_of_the_users_model(two_cues, loaded):
     labels = np.arange(200) % 2
     reversed_corner = torch.from_numpy(images_of(labels, 1 - labels, labels, seed=1)).permute(0, 3, 1, 2) / 255
     assert (fixed.model(reversed_corner).argmax(1).numpy() == labels).mean() > 0.95
-    assert re.search("\nRetrained, not checked: Check the new model .* (Under 5|Up to [5-9])", repr(fixed))
+    assert re.search("\nRetrained, not checked: .* check it before you use it.* (Under 5|Up to [5-9])", repr(fixed))
 
 
 def test_every_command_with_weights_asks_that_model(two_cues):
