@@ -139,19 +139,14 @@ def _as_typed(cue: Cue) -> str:
             arguments.append(f"{name}={value:g}" if isinstance(value, float) else f"{name}={value!r}")
     return f"{cue.kind}({', '.join(arguments)})" if arguments else cue.kind
 
-# %% ../../nbs/api/cues/cue.ipynb #829bc3d2
+# %% ../../nbs/api/cues/cue.ipynb #d5c91c2b
 @dataclass(frozen=True, eq=False)
-class SwapCue(Cue):
-    "A part of an image that can be moved in from another."
+class _Swappable(Cue):
+    "What pairs and trainings need of a cue that can be swapped."
 
     fragile: ClassVar[bool] = False  # whether a flip or a crop could erase it
     family: ClassVar[str] = ""  # its name in the fingerprint of pairs, if that is not its kind
-    extent: ClassVar[float] = 1  # about its share of an image. Of two cues with one effect, the smaller is the cause
-    at_any_size: ClassVar[bool] = True  # whether a figure may show it at another size than the network's
-    surrounds: ClassVar[bool] = False  # whether it is what lies around the object
     put_on: ClassVar[bool] = False  # whether someone put it on the image, so that it is no real feature
-    least_flips: ClassVar[float | None] = None  # the flip rate from which it decides the answers. None if it never does
-    least_auc: ClassVar[float | None] = None  # the AUC from which it is flagged, whatever the model does
 
     def swap(self, own: Pictures, source: Pictures) -> Tensor:
         "The pixels of `own`, each image with the cue of its source image. Neither batch is changed."
@@ -175,6 +170,17 @@ class SwapCue(Cue):
     def text(self) -> str | None:
         "The cue as a value of the option `skew`. None if it takes a file to say it."
         return None if self.tensors else _as_typed(self)
+
+# %% ../../nbs/api/cues/cue.ipynb #829bc3d2
+@dataclass(frozen=True, eq=False)
+class SwapCue(_Swappable):
+    "A part of an image that can be moved in from another."
+
+    extent: ClassVar[float] = 1  # about its share of an image. Of two cues with one effect, the smaller is the cause
+    at_any_size: ClassVar[bool] = True  # whether a figure may show it at another size than the network's
+    surrounds: ClassVar[bool] = False  # whether it is what lies around the object
+    least_flips: ClassVar[float | None] = None  # the flip rate from which it decides the answers. None if it never does
+    least_auc: ClassVar[float | None] = None  # the AUC from which it is flagged, whatever the model does
 
     @property
     def outlines(self) -> list[tuple[float, float, float, float]]:

@@ -236,6 +236,7 @@ class Encoded:
         return load_encoder(self.name, cache_folder(self.source.cache))
 
     def _encode(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        "The tokens and the summaries of these images, made anew."
         device = pick_device(self.source.device)
         pixels = originals(self.source, rows, self.encoder.patch_embed.img_size[0])
         return _encode(self.encoder.to(device), pixels.to(device))

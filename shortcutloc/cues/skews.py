@@ -57,8 +57,9 @@ class SkewContext:
     def source(self) -> Source:
         "The images that the plans name and the lenders, decoded when they are first needed."
         white = self.white
-        if white is None and len(self._rows) > len(self._planned_rows):  # lenders must not change the others' grey
-            white = decode(self.listing.images, self._planned_rows, self.shape, self.cache, lazy=True).white
+        planned = _planned_rows(self.plans)
+        if white is None and len(self._rows) > len(planned):  # lenders must not change the others' grey
+            white = decode(self.listing.images, planned, self.shape, self.cache, lazy=True).white
         source = decode(self.listing.images, self._rows, self.shape, self.cache, white, lazy=self.lazy)
         source = replace(source, encoder=self.encoder, device=self.device)
         if self.masks:
@@ -67,15 +68,9 @@ class SkewContext:
         return replace(source, objects=objects, objects_identity=lambda: self.encoder, coarse=True)
 
     @property
-    def _planned_rows(self) -> np.ndarray:
-        "The number of every image that the plans name."
-        rows = [plan.filter(["clean", "skewed", "counter"]).to_numpy().ravel() for plan in self.plans.values()]
-        return np.unique(np.concatenate(rows))
-
-    @property
     def _rows(self) -> np.ndarray:
-        "Those, and the lenders."
-        return np.union1d(self._planned_rows, self.lenders.index.to_numpy(int))
+        "The number of every image that the plans name, and of every lender."
+        return np.union1d(_planned_rows(self.plans), self.lenders.index.to_numpy(int))
 
     def _mask_hashes(self) -> np.ndarray:
         "What tells the user's masks from any others."
@@ -95,6 +90,12 @@ class SkewContext:
     def draws(self, purpose: str) -> np.ndarray:
         "One random whole number for each image."
         return rng_for(self.seed, purpose).integers(2**31, size=len(self.listing.images.names))
+
+# %% ../../nbs/api/cues/skews.ipynb #02ccc7bb
+def _planned_rows(plans: Mapping[str, pd.DataFrame]) -> np.ndarray:
+    "The number of every image that the plans name, once and in rising order."
+    rows = [plan.filter(["clean", "skewed", "counter"]).to_numpy().ravel() for plan in plans.values()]
+    return np.unique(np.concatenate(rows))
 
 # %% ../../nbs/api/cues/skews.ipynb #a749e56c
 class Skew:

@@ -105,6 +105,13 @@ def listed(names: object, known: Iterable[str]) -> list[str]:
         parts = parts[taken:]
     return found
 
+# %% ../../nbs/api/data/columns.ipynb #57e608ba
+def _without(cells: pd.DataFrame, names: list[str | None]) -> pd.DataFrame:
+    "The table without the columns of these names, in any letter case."
+    unwanted = [str(name).casefold() for name in names]
+    is_unwanted = cells.columns.astype(str).str.casefold().isin(unwanted)
+    return cells.loc[:, ~is_unwanted]
+
 # %% ../../nbs/api/data/columns.ipynb #a77003fd
 @dataclass(frozen=True)
 class Columns:
@@ -152,9 +159,7 @@ class Columns:
             return None
         if named:
             return [choose(name, cells.columns, f"column for {flag('label')}") for name in named]
-        other_roles = (self.attribute, self.group, self.split or "split", self.shortcut_free)
-        has_role = cells.columns.astype(str).str.casefold().isin([str(name).casefold() for name in other_roles])
-        return _one_hot(cells.loc[:, ~has_role])
+        return _one_hot(_without(cells, [self.attribute, self.group, self.split or "split", self.shortcut_free]))
 
     def pick(self, cells: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         "A table with the `label`, and a column of text for each other role that the `cells` fill."

@@ -182,6 +182,15 @@ def _damaged_rows(store: _OnDisk | _InMemory, rows: np.ndarray) -> np.ndarray:
 # %% ../../nbs/api/data/kept.ipynb #7577de15
 EntryMaker = Callable[[np.ndarray], Sequence[np.ndarray | None] | np.ndarray]  # it gives None for an entry that fails
 
+# %% ../../nbs/api/data/kept.ipynb #47dc413d
+def _store_for(
+    folder: Callable[[], Path], keys: np.ndarray | None, shape: tuple[int, ...], dtype: type
+) -> _OnDisk | _InMemory:
+    "Where the entries of an array of this `shape` are kept. The `folder` is asked for only if there are `keys`."
+    if keys is None:
+        return _InMemory(shape, dtype)
+    return _OnDisk(_Records(folder(), shape[1:], dtype), keys, shape[0])
+
 # %% ../../nbs/api/data/kept.ipynb #1aa5d8b9
 class PerImage:
     "Entries of one shape by row, each made when it is first needed. With no `keys` they stay in memory."
@@ -201,11 +210,7 @@ class PerImage:
         self._title = title
         self._chunk = chunk
         self._checked = np.zeros(shape[0], bool)  # which entries are known to match their hashes
-        self._store: _OnDisk | _InMemory
-        if keys is None:
-            self._store = _InMemory(shape, dtype)
-        else:
-            self._store = _OnDisk(_Records(folder(), shape[1:], dtype), keys, shape[0])
+        self._store = _store_for(folder, keys, shape, dtype)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -225,18 +230,7 @@ class PerImage:
 
     def fill(self, rows: np.ndarray) -> None:
         "Make the entries that these rows lack."
-        todo = self.missing(np.unique(rows))
-        several_chunks = len(todo) > self._chunk
-        if several_chunks:
-            self._store.check_room(len(todo))
-        with progress(len(todo), self._title, quiet=not several_chunks) as bar:
-            for start in range(0, len(todo), self._chunk):
-                part = todo[start : start + self._chunk]
-                with self._store.making_lock(part):
-                    left = self.missing(part)  # another process may have made them while this one waited
-                    if len(left):
-                        self.keep(left, self._make(left))
-                bar.update(len(part))
+        _make_in_chunks(self, self.missing(np.unique(rows)))
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         "The entries of a row or of several. A damaged one is made again, and one that cannot be made is zeros."
@@ -245,15 +239,35 @@ class PerImage:
         rows = np.asarray(rows, int)
         if not self._checked[rows].all():
             self.fill(rows)
-            made = self._store.places[rows] >= 0
-            unchecked = np.unique(rows[made & ~self._checked[rows]])
-            damaged = _damaged_rows(self._store, unchecked)
-            if len(damaged):
-                self.keep(damaged, self._make(damaged))
-            self._checked[unchecked] = True
+            _mend(self, rows)
         return _read_entries(self._store, rows)
 
     def hashes(self, rows: np.ndarray) -> np.ndarray:
         "A hash of each of these rows' entries. It is 0 for one that cannot be made."
         self.fill(rows)
         return self._store.hashes[rows]
+
+# %% ../../nbs/api/data/kept.ipynb #fbb55b1a
+def _make_in_chunks(entries: PerImage, rows: np.ndarray) -> None:
+    "Make and keep the entries of these missing rows, a chunk at a time."
+    several_chunks = len(rows) > entries._chunk
+    if several_chunks:
+        entries._store.check_room(len(rows))
+    with progress(len(rows), entries._title, quiet=not several_chunks) as bar:
+        for start in range(0, len(rows), entries._chunk):
+            part = rows[start : start + entries._chunk]
+            with entries._store.making_lock(part):
+                left = entries.missing(part)  # another process may have made them while this one waited
+                if len(left):
+                    entries.keep(left, entries._make(left))
+            bar.update(len(part))
+
+# %% ../../nbs/api/data/kept.ipynb #8134d919
+def _mend(entries: PerImage, rows: np.ndarray) -> None:
+    "Check those of the rows that have not been checked, and make the damaged ones again."
+    made = entries._store.places[rows] >= 0
+    unchecked = np.unique(rows[made & ~entries._checked[rows]])
+    damaged = _damaged_rows(entries._store, unchecked)
+    if len(damaged):
+        entries.keep(damaged, entries._make(damaged))
+    entries._checked[unchecked] = True

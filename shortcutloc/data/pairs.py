@@ -46,8 +46,8 @@ Painter = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]  # pixels, attribut
 _REWRITE_CHUNK = 64  # images that are changed at a time
 
 
-def _rewritten_source(images: Images, change: Callable[[Images, int], Tensor], title: str) -> Source:
-    "A source that holds `change(chunk, start)` of each chunk of the images, with its rows in their order."
+def _rewritten(images: Images, change: Callable[[Images, int], Tensor], title: str) -> Images:
+    "The images in a new source, which holds `change(chunk, start)` of each chunk with its rows in their order."
     old = images.source
     with tempfile.TemporaryFile(dir=cache_folder(old.cache)) as file, progress(len(images), title) as bar:
         for index, chunk in enumerate(images.chunks(_REWRITE_CHUNK)):
@@ -57,7 +57,7 @@ def _rewritten_source(images: Images, change: Callable[[Images, int], Tensor], t
             bar.update(len(chunk))
         file.flush()
         pixels = np.memmap(file, np.uint8, "r", shape=(len(images), *stored.shape[1:]))
-    return replace(
+    source = replace(
         old,
         pixels=pixels,
         aspects=old.aspects[images.rows],
@@ -67,6 +67,24 @@ def _rewritten_source(images: Images, change: Callable[[Images, int], Tensor], t
         rewritten=True,
         objects=lambda rows: images[rows].objects(),
     )
+    boxes = None if images.boxes is None else images.boxes[images.rows]
+    return replace(images, source=source, rows=np.arange(len(images)), paint=None, boxes=boxes)
+
+# %% ../../nbs/api/data/pairs.ipynb #9f36ff0b
+def _kept_frames(images: Images, seed: int | None) -> Source | None:
+    "Those crops, if they are what the images' view would give with this `seed`. Else None."
+    frames = images.source.frames
+    view = images.view
+    augmented = seed is not None and view.augment != "none"
+    if frames and frames.shape == view.shape and view.takes_originals and not augmented:
+        return frames
+    return None
+
+# %% ../../nbs/api/data/pairs.ipynb #79000240
+def _pair_numbers(labels: np.ndarray, attributes: np.ndarray) -> np.ndarray:
+    "For each position, the rank of its (label, attribute) pair among the pairs that occur."
+    _, numbers = np.unique(np.stack([labels, attributes], 1), axis=0, return_inverse=True)
+    return numbers.ravel()
 
 # %% ../../nbs/api/data/pairs.ipynb #918102b4
 @dataclass(frozen=True, eq=False)
@@ -104,9 +122,7 @@ class Images:
         "The images cropped and resized to the view's shape, still from 0 to 1."
         pixels = self.changed(device, seed)
         if pixels is None:
-            frames = self.source.frames
-            augmented = seed is not None and self.view.augment != "none"
-            if frames and frames.shape == self.view.shape and self.view.takes_originals and not augmented:
+            if frames := _kept_frames(self, seed):
                 return frames.read(self.rows, device)
             pixels = self.pixels(device)
         return self.view.frame(pixels, self.source.aspects[self.rows], seed)
@@ -125,14 +141,11 @@ class Images:
     @property
     def groups(self) -> np.ndarray:
         "For each image, the number of its (class, attribute) pair among those that occur."
-        _, numbers = np.unique(np.stack([self.labels, self.attributes], 1), axis=0, return_inverse=True)
-        return numbers.ravel()
+        return _pair_numbers(self.labels, self.attributes)
 
     def rewritten(self, change: Callable[[Images, int], Tensor], title: str) -> Images:
         "New images, made once by `change(chunk, start)` and kept in a temporary file, so that memory stays flat."
-        source = _rewritten_source(self, change, title)
-        boxes = None if self.boxes is None else self.boxes[self.rows]
-        return replace(self, source=source, rows=np.arange(len(self)), paint=None, boxes=boxes)
+        return _rewritten(self, change, title)
 
 # %% ../../nbs/api/data/pairs.ipynb #93bc3afd
 def with_frames(source: Source, rows: np.ndarray, view: View) -> Source:
@@ -239,10 +252,10 @@ def wholly_confounded(labels: Any, attributes: Any) -> bool:
     both_vary = min(present.shape) > 1
     return both_vary and present.to_numpy().sum() == max(present.shape)
 
-# %% ../../nbs/api/data/pairs.ipynb #1e8be6ee
+# %% ../../nbs/api/data/pairs.ipynb #e4c81171
 @dataclass(frozen=True, eq=False, repr=False)
-class Data:
-    "A data set of pairs. Make one with `load_data`."
+class _Splits:
+    "The pairs of each split, and the test sets that they give."
 
     classes: list[str]
     attributes: list[str]
@@ -250,26 +263,11 @@ class Data:
     val: Pairs | None
     test: Pairs
     settings: Settings
-    notes: list[str]
-    fingerprint: str
-    listing: Listing
-    options: DataOptions  # what it was loaded with
-    built_in_digits: bool = False  # whether the watermarks are the built-in digits
-    dropped: pd.DataFrame | None = None  # the `copies` whose training side was left out
-    stated: Card = field(default_factory=Card)  # what was known of the model for which it was read
-    cue: Any = None  # the cue whose swaps make its pairs, if nothing else does
-    source_rows: np.ndarray | None = None  # then: for each image and attribute, the number of the source image
-    found: str = ""  # with a skew that was found: a sentence on what it is, and on whose cue
 
     @property
     def view(self) -> View:
         "How its images become a network's input."
         return self.test.clean.view
-
-    @property
-    def inferred(self) -> bool:
-        "Whether the attribute was inferred from the images."
-        return "margin" in self.listing.table
 
     @property
     def paired(self) -> bool:
@@ -285,6 +283,33 @@ class Data:
         if self.test.counter:
             sets["counter"] = self.test.counter
         return sets
+
+    def tensors(self, test_set: str = "clean") -> tuple[Tensor, Tensor]:
+        "The inputs and labels of the `clean`, `skewed` or `counter` test set, as a network receives them."
+        name = choose(test_set, self.test_sets, "test set") if self.paired else "test"
+        images = self.test_sets[name]
+        return torch.cat([chunk.inputs() for chunk in images.chunks()]), torch.tensor(images.labels)
+
+# %% ../../nbs/api/data/pairs.ipynb #1e8be6ee
+@dataclass(frozen=True, eq=False, repr=False)
+class Data(_Splits):
+    "A data set of pairs. Make one with `load_data`."
+
+    notes: list[str]
+    fingerprint: str
+    listing: Listing
+    options: DataOptions  # what it was loaded with
+    built_in_digits: bool = False  # whether the watermarks are the built-in digits
+    dropped: pd.DataFrame | None = None  # the `copies` whose training side was left out
+    stated: Card = field(default_factory=Card)  # what was known of the model for which it was read
+    cue: Any = None  # the cue whose swaps make its pairs, if nothing else does
+    source_rows: np.ndarray | None = None  # then: for each image and attribute, the number of the source image
+    found: str = ""  # with a skew that was found: a sentence on what it is, and on whose cue
+
+    @property
+    def inferred(self) -> bool:
+        "Whether the attribute was inferred from the images."
+        return "margin" in self.listing.table
 
     @property
     def confounded(self) -> bool:
@@ -311,12 +336,6 @@ class Data:
     def describe(self, images: Images) -> pd.DataFrame:
         "For each of a test set's images: its `file`, `label` and `attribute` by name, and the number of its `unit`."
         return _describe_images(self, images)
-
-    def tensors(self, test_set: str = "clean") -> tuple[Tensor, Tensor]:
-        "The inputs and labels of the `clean`, `skewed` or `counter` test set, as a network receives them."
-        name = choose(test_set, self.test_sets, "test set") if self.paired else "test"
-        images = self.test_sets[name]
-        return torch.cat([chunk.inputs() for chunk in images.chunks()]), torch.tensor(images.labels)
 
     def groups(self) -> pd.DataFrame:
         "How many images each class and attribute has, as found in the data and after pairing."

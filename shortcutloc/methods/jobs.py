@@ -67,6 +67,11 @@ def _fit_phase(job: Job, task: Task, batches: Batches, phase: str) -> None:
         path = job.checkpoint(name) if job.checkpoint else None
         job.curves[name] = fit(task, batches, path, job.title, watch, keep=phase != "final")["loss"]
 
+# %% ../../nbs/api/methods/jobs.ipynb #3db6223c
+def _phase_seed(job: Job, phase: str) -> int:
+    "The seed of the job's next phase. Each one before the last has a seed of its own."
+    return job.seed if phase == "final" else derive_seed(job.seed, len(job.curves))
+
 # %% ../../nbs/api/methods/jobs.ipynb #5e1d5bbb
 @dataclass
 class Job:
@@ -118,14 +123,12 @@ class Job:
         network = self.network() if network is None else network
         stream = self.images if images is None else images
         recipe = _changed_recipe(self.recipe, changes)
-        # The last phase takes its images in the order of an anchor, so that ERM is the skewed anchor.
-        seed = self.seed if phase == "final" else derive_seed(self.seed, len(self.curves))
-        batches = Batches([stream], recipe.batch_size, recipe.epochs, seed, self.device, weights)
+        batches = Batches([stream], recipe.batch_size, recipe.epochs, _phase_seed(self, phase), self.device, weights)
         held = nn.ModuleList(block for i, block in enumerate(network) if only is not None and i not in only)
         with _frozen(held):
             if any(weight.requires_grad for weight in network.parameters()):
                 objective = objective or self.loss_on(stream)
-                learner = Learner(network, recipe, len(batches), seed, self.precision, objective, groups)
+                learner = Learner(network, recipe, len(batches), batches.seed, self.precision, objective, groups)
                 nn.ModuleList(tracking_layers(held)).eval()
                 _fit_phase(self, wrap(learner) if wrap else learner, batches, phase)
         return network.eval()

@@ -80,10 +80,10 @@ def _size(value: Any, what: str) -> Size:
     height, width = sides(checked_size(value, what))
     return size_of(height, width)
 
-# %% ../../nbs/api/options/data.ipynb #43ae012a
+# %% ../../nbs/api/options/data.ipynb #d80ad7f9
 @dataclass
-class DataOptions(Options):
-    "The options of `load_data`."
+class _PairingOptions(Options):
+    "The data set, and the cue that makes its pairs."
 
     panel = "Data"
     data: Any = option(
@@ -106,6 +106,13 @@ class DataOptions(Options):
     clean_cue: str = option(
         "random", "Clean images carry a random cue, or none.", one_of("random", "none"), InKey.ALWAYS
     )
+
+# %% ../../nbs/api/options/data.ipynb #25b89a2d
+@dataclass(kw_only=True)
+class _ListingOptions(Options):
+    "Which images are read, with which labels, and in which split."
+
+    panel = "Data"
     label: str | None = option(
         None,
         "The column of labels, one-hot columns (a,b,c), or a part of the path: folder:2, name:prefix.",
@@ -153,6 +160,13 @@ class DataOptions(Options):
     drop_copies: bool = option(
         False, "Leave out the training images that are copies of held-out ones.", key=InKey.DERIVED
     )
+
+# %% ../../nbs/api/options/data.ipynb #2e47aa7d
+@dataclass(kw_only=True)
+class _MaterialOptions(Options):
+    "What some skews are painted with."
+
+    panel = "Data"
     masks: str | Path | None = option(
         None,
         "A folder of the objects' masks, named as their images, for the background.",
@@ -181,6 +195,13 @@ class DataOptions(Options):
         path="input",
         names=("mnist", "built-in"),
     )
+
+# %% ../../nbs/api/options/data.ipynb #87217699
+@dataclass(kw_only=True)
+class _InputOptions(Options):
+    "How an image becomes a network's input."
+
+    panel = "Data"
     size: int | str | None = option(
         None,
         "The side of the network's input in pixels, or height by width: 96x64. Default: what the model's files "
@@ -227,6 +248,13 @@ class DataOptions(Options):
         lambda value, what: int(one_of("1", "3")(value, what)),
         InKey.ALWAYS,
     )
+
+# %% ../../nbs/api/options/data.ipynb #43ae012a
+@dataclass(kw_only=True)
+class DataOptions(_InputOptions, _MaterialOptions, _ListingOptions, _PairingOptions):
+    "The options of `load_data`."
+
+    panel = "Data"
     limit: int | None = option(None, "Use this many training images.", at_least(2), InKey.ALWAYS)
     test_limit: int | None = option(
         None, "Use this many test images, and as many for validation.", at_least(2), InKey.ALWAYS

@@ -231,31 +231,17 @@ def _terminal_paragraphs(page: Page) -> list[str]:
             tables.append(f"{section.title}\n{section.table.to_string(index=False)}")
     return [*tables, listed(page.about), listed({**page.lead, **page.advice})]
 
-# %% ../../nbs/api/pages/result.ipynb #eb7ec5b3
+# %% ../../nbs/api/pages/result.ipynb #9ea730ef
 @dataclass(frozen=True, repr=False)
-class Result:
-    "What a command returns. It prints itself, shows itself in a notebook, and saves itself."
+class _Shown:
+    "Something with a page, which it prints and shows in a notebook."
 
-    _names: ClassVar[str] = ""  # the files that it may write, as far as is known before the work
     _advice: Mapping[str, Advice] = field(default_factory=dict, kw_only=True)
-    _inputs: Inputs = field(default_factory=Inputs, kw_only=True, compare=False)
     _why_no_images: str = field(default="", kw_only=True)
 
     def _page(self) -> Page:
         "What it has to say, before its advice is added and any images are left out."
         raise NotImplementedError
-
-    def _files(self) -> dict[str, Any]:
-        "Tables, figures and texts, by file name."
-        raise NotImplementedError
-
-    @classmethod
-    def _made_by(cls, command: Callable[[O], Self], options: O) -> Self:
-        "Run a command for `takes`, and stamp its result with its inputs as they were at the start."
-        inputs = Inputs.of(options)
-        result = command(options)
-        vars(result)["_inputs"] = inputs
-        return result
 
     def _with_advice(self, advice: Mapping[str, Advice]) -> Self:
         "Give its warnings, and return it with this advice."
@@ -278,17 +264,44 @@ class Result:
         page = replace(self._page(), advice=self._advice)
         return page.without_images(self._why_no_images) if self._why_no_images else page
 
+    def _shown_page(self) -> Page:
+        "Its whole page, without the warnings that the user has just been given."
+        page = self._whole_page()
+        return replace(page, warnings=[text for text in page.warnings if not just_warned(text)])
+
+    def __repr__(self) -> str:
+        return self._shown_page().text()
+
+    @stoppable()
+    def _repr_html_(self) -> str:
+        return self._shown_page().body()
+
+# %% ../../nbs/api/pages/result.ipynb #eb7ec5b3
+@dataclass(frozen=True, repr=False)
+class Result(_Shown):
+    "What a command returns. It prints itself, shows itself in a notebook, and saves itself."
+
+    _names: ClassVar[str] = ""  # the files that it may write, as far as is known before the work
+    _inputs: Inputs = field(default_factory=Inputs, kw_only=True, compare=False)
+
+    def _files(self) -> dict[str, Any]:
+        "Tables, figures and texts, by file name."
+        raise NotImplementedError
+
+    @classmethod
+    def _made_by(cls, command: Callable[[O], Self], options: O) -> Self:
+        "Run a command for `takes`, and stamp its result with its inputs as they were at the start."
+        inputs = Inputs.of(options)
+        result = command(options)
+        vars(result)["_inputs"] = inputs
+        return result
+
     def _written_files(self) -> dict[str, Any]:
         "Its files, without any images that may not be shown."
         files = self._files()
         if self._why_no_images:
             return {name: content for name, content in files.items() if not shows_images(content)}
         return files
-
-    def _shown_page(self) -> Page:
-        "Its whole page, without the warnings that the user has just been given."
-        page = self._whole_page()
-        return replace(page, warnings=[text for text in page.warnings if not just_warned(text)])
 
     @classmethod
     def _ready(cls, folder: str | Path, reads: Sequence[Path] = ()) -> Path:
@@ -311,13 +324,6 @@ class Result:
         page = self._whole_page().document(lambda figure: drawn.get(figure) or png(figure))
         files["report.html"] = file_bytes("report.html", page)
         return save_output(folder, files, f"{type(self).__name__} {self._inputs.identity}", self._inputs.paths)
-
-    def __repr__(self) -> str:
-        return self._shown_page().text()
-
-    @stoppable()
-    def _repr_html_(self) -> str:
-        return self._shown_page().body()
 
 # %% ../../nbs/api/pages/result.ipynb #1147bdb5
 def settings_section(settings: Settings, notes: Sequence[str] = ()) -> Section:

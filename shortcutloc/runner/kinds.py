@@ -40,7 +40,7 @@ from ..training.loop import Curves
 
 # %% auto #0
 __all__ = ['Watch', 'KINDS', 'Count', 'Cost', 'Kind', 'check_run', 'is_whole', 'save_outputs', 'output_bytes', 'make_job',
-           'Single', 'single_row']
+           'watched_job', 'Single', 'single_row']
 
 # %% ../../nbs/api/runner/kinds.ipynb #a6ca22ff
 @dataclass(frozen=True)
@@ -58,13 +58,9 @@ class Cost:
     bytes: float
     seconds: float  # of training steps
 
-# %% ../../nbs/api/runner/kinds.ipynb #ee898c97
-Watch = Callable[[LiveCurves], None]  # logs loss curves as they grow
-
-
-@dataclass(frozen=True)
-class Kind:
-    "One thing to train on a setup, for any seed."
+# %% ../../nbs/api/runner/kinds.ipynb #0364c33d
+class _OfACommand:
+    "What a kind of run says of all its runs, before they train and after."
 
     name: ClassVar[str]  # the command's, and the record's `kind`
     takes: ClassVar[type[SettingOptions]]
@@ -73,8 +69,6 @@ class Kind:
     tables: ClassVar[tuple[str, ...]] = ()  # the CSV files of its folder
     may_be_empty: ClassVar[tuple[str, ...]] = ()  # those of them that a run with no network may leave empty
     varying: ClassVar[tuple[str, ...]] = ()  # settings in which the runs of one table may differ
-    setup: Setup
-    options: Any
 
     @classmethod
     def plan(cls, setup: Setup, options: Any) -> list[Kind]:
@@ -110,6 +104,17 @@ class Kind:
     def from_study(cls, setting: Mapping[str, Any]) -> SettingOptions:
         "The options for one setting of a study file."
         return cls.takes(**setting)
+
+# %% ../../nbs/api/runner/kinds.ipynb #ee898c97
+Watch = Callable[[LiveCurves], None]  # logs loss curves as they grow
+
+
+@dataclass(frozen=True)
+class Kind(_OfACommand):
+    "One thing to train on a setup, for any seed."
+
+    setup: Setup
+    options: Any
 
     @property
     def own(self) -> dict[str, Any]:
@@ -213,6 +218,13 @@ def _arrays_for_intervals(data: Data) -> dict[str, np.ndarray]:
     return {"attributes": data.test.clean.attributes} | units
 
 # %% ../../nbs/api/runner/kinds.ipynb #8ac3e1dd
+def watched_job(setup: Setup, run: Run, watch: Watch) -> Job:
+    "The job of a run with one network. Its checkpoints are in the run's folder, and its loss curves go to `watch`."
+    job = replace(make_job(setup, run.record.seed), checkpoint=run.checkpoint)
+    job.watch = lambda curves: watch({(NetworkId(), name): curve for name, curve in curves.items()})
+    return job
+
+# %% ../../nbs/api/runner/kinds.ipynb #7b693dd4
 @dataclass(frozen=True)
 class Single(Kind):
     "A kind of run with one network."
@@ -237,9 +249,8 @@ class Single(Kind):
         setup = self.setup
         record = run.record
         only = NetworkId()  # the id of a run's one network
-        title = f"{self.label}, seed {record.seed}"
-        job = replace(make_job(setup, record.seed), checkpoint=run.checkpoint, title=title)
-        job.watch = lambda curves: watch({(only, name): curve for name, curve in curves.items()})
+        job = watched_job(setup, run, watch)
+        job.title = f"{self.label}, seed {record.seed}"
         with PeakMemory(setup.device) as memory, seeded(record.seed, "method"):
             network = self.fit(job)
         assessed = setup.task.assess(network, setup.data, setup.precision)

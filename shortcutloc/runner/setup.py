@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +127,12 @@ def _initial_network(setup: Setup, seed: int, trained: bool) -> tuple[nn.Sequent
         blocks.requires_grad_()
     return blocks, notes
 
+# %% ../../nbs/api/runner/setup.ipynb #5e2035bc
+def _noted_network(setup: Setup, seed: int) -> nn.Sequential:
+    "The seed's initial network. The setup gets its `notes`."
+    blocks, setup.notes = _initial_network(setup, seed, setup._trained)
+    return blocks
+
 # %% ../../nbs/api/runner/setup.ipynb #c557074e
 def _network_settings(setup: Setup) -> dict[str, Any]:
     "The settings that say which network is trained, from what start and for which task."
@@ -150,10 +156,39 @@ def _network_settings(setup: Setup) -> dict[str, Any]:
         settings["code"] = setup.code
     return settings | setup.task.settings
 
+# %% ../../nbs/api/runner/setup.ipynb #f2f648be
+def _other_settings(options: SettingOptions) -> dict[str, Any]:
+    "The options that enter a key as they are, but for those of the data."
+    of_data = declarations(DataOptions)
+    return {name: value for name, value in options.keyed().items() if name not in of_data}
+
+# %% ../../nbs/api/runner/setup.ipynb #cad40708
+def _check_network(setup: Setup, blocks: nn.Sequential) -> None:
+    "Raise `InputError` if it has nothing to train. Of a trained one, check the order of the classes too."
+    if not any(weight.requires_grad for weight in blocks.parameters()):
+        raise InputError("The network has no weights to train.")
+    if setup._trained and not setup.lazy:
+        check_class_order(setup.data, setup.blocks(0))
+
+# %% ../../nbs/api/runner/setup.ipynb #a0d7685e
+def _about_model(setup: Setup, blocks: nn.Sequential) -> list[str]:
+    "Lines on what the user's model takes and gives. There are none for a network without the user's weights."
+    if not (setup._trained or setup.options.weights):
+        return []
+    return [f"{heading}: {text}" for heading, text in about_inputs(setup.data, blocks).items()]
+
+# %% ../../nbs/api/runner/setup.ipynb #54d73846
+def _about_training(setup: Setup) -> str:
+    "A line with the network, its recipe, the device and the precision."
+    recipe = setup.recipe
+    length = "1 epoch" if recipe.epochs == 1 else f"{recipe.epochs} epochs"
+    how = f"{length} of {recipe.optimizer} at rate {recipe.lr:.3g}, batch {recipe.batch_size}"
+    return f"{setup.name}: {how}, on {setup.device} in {setup.precision}."
+
 # %% ../../nbs/api/runner/setup.ipynb #1c2fc56d
 METHOD = 1  # raised when every training computes something else, so that old results stay readable and are not reused
 
-
+# %% ../../nbs/api/runner/setup.ipynb #17419be9
 class Setup:
     "One setting, ready to train for any seed. Its switches are those of `data_for`."
 
@@ -180,17 +215,12 @@ class Setup:
         self.shape = self.data.view.card.shape
 
         self.notes: list[str] = []  # on the initial weights
-        self.about: list[str] = []  # what the user's model takes and gives
         self._trained = options.trained
-        self._initial = lru_cache(1)(self._make_initial)
+        self._initial = lru_cache(1)(partial(_noted_network, self))
         self._fingerprint = lru_cache(lambda seed: fingerprint(self._initial(seed), self.shape))
         blocks = self._initial(0)
-        if not any(weight.requires_grad for weight in blocks.parameters()):
-            raise InputError("The network has no weights to train.")
-        if self._trained and not lazy:
-            check_class_order(self.data, self.blocks(0))
-        if self._trained or options.weights:
-            self.about = [f"{heading}: {text}" for heading, text in about_inputs(self.data, blocks).items()]
+        _check_network(self, blocks)
+        self.about = _about_model(self, blocks)
         self.card = card_for(self.data, self.given.maker, options.cuts, what_it_gives(blocks))
         self.layers = [layer_names(block) for block in blocks]
 
@@ -198,11 +228,6 @@ class Setup:
         self._advice = _speed_advice(self, blocks)
         if caution := _rate_caution(self, blocks):
             warn(caution)
-
-    def _make_initial(self, seed: int) -> nn.Sequential:
-        "The seed's initial network. It also sets `notes`."
-        blocks, self.notes = _initial_network(self, seed, self._trained)
-        return blocks
 
     def blocks(self, seed: int) -> nn.Sequential:
         "A new copy of the seed's initial network, on the device."
@@ -212,20 +237,14 @@ class Setup:
     def settings(self) -> Settings:
         "The values of the data, the network and the recipe that enter a run's key."
         training = asdict(self.recipe) | {"precision": self.precision}
-        of_data = declarations(DataOptions)
-        others = {name: value for name, value in self.options.keyed().items() if name not in of_data}
-        return self.data.settings | _network_settings(self) | training | others
+        return self.data.settings | _network_settings(self) | training | _other_settings(self.options)
 
     def anchors_key(self, seed: int) -> str:
         "A hash that is the same for all runs whose anchors are the same."
         return digest(METHOD, self.settings, self.data.fingerprint, self._fingerprint(seed), seed)
 
     def __repr__(self) -> str:
-        recipe = self.recipe
-        length = "1 epoch" if recipe.epochs == 1 else f"{recipe.epochs} epochs"
-        how = f"{length} of {recipe.optimizer} at rate {recipe.lr:.3g}, batch {recipe.batch_size}"
-        training = f"{self.name}: {how}, on {self.device} in {self.precision}."
-        return "\n".join([repr(self.data), *self.notes, *self.about, training, *self._advice])
+        return "\n".join([repr(self.data), *self.notes, *self.about, _about_training(self), *self._advice])
 
 # %% ../../nbs/api/runner/setup.ipynb #35617f7b
 def trained_bytes(blocks: nn.Sequential, sets: Sequence[Shared]) -> int:

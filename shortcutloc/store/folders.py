@@ -41,7 +41,7 @@ __all__ = ['RUN_FORMAT', 'UNTRACKED', 'CALL_FORMAT', 'Record', 'write_record', '
 RUN_FORMAT = 3
 UNTRACKED = "none"  # the `mirror` of a run with no tracking. A local store catches up on it, and no server does
 
-
+# %% ../../nbs/api/store/folders.ipynb #1ee9b616
 @dataclass(frozen=True, kw_only=True)
 class Record:
     "What a run is, and once it has finished, what it found."
@@ -87,10 +87,12 @@ class Record:
 
     @property
     def seed(self) -> int:
+        "The seed of its training."
         return self.settings.seed
 
     @property
     def finished(self) -> bool:
+        "Whether its folder is complete."
         return self.status == "finished"
 
     def common(self, *varying: str) -> Settings:
@@ -310,6 +312,7 @@ class Call:
 
     @property
     def runs(self) -> list[Run]:
+        "The folder of each of its finished runs."
         return [done.run for done in self.done]
 
 # %% ../../nbs/api/store/folders.ipynb #1b7e84b2

@@ -268,6 +268,24 @@ def _seeding_blocks(network: nn.Sequential, device: torch.device, seed: int, ste
         seed_block(-1)  # for the objective's own draws
         yield
 
+# %% ../../nbs/api/training/loop.ipynb #7596addd
+def _prepared(learner: Learner, batch: Batch) -> Batch:
+    "The batch as the learner's network takes it."
+    inputs = tuple(x.to(learner.dtype) for x in batch.inputs)
+    if learner.channels_last is None:
+        traits = try_out(list(learner.network), inputs[-1], learner.device)
+        learner._set_layout(traits.channels_last)
+    return replace(batch, inputs=tuple(laid_out(x, bool(learner.channels_last)) for x in inputs))
+
+# %% ../../nbs/api/training/loop.ipynb #b4cef6e6
+def _loss_of(learner: Learner, batch: Batch) -> Tensor:
+    "The objective's value on a prepared batch. The caller's random generators are left as they were."
+    learner.objective.step = learner.steps
+    learner.objective.progress = learner.steps / learner.total
+    seeding = _seeding_blocks(learner.network, learner.device, learner.seed, learner.steps)
+    with keep_generators(learner.device), seeding, autocast(learner.device, learner.precision):
+        return learner.objective(learner.network, batch)
+
 # %% ../../nbs/api/training/loop.ipynb #5b31222b
 class Learner:
     "Trains `network` in place. `groups` are the optimizer's parameter groups, by default all that can be trained."
@@ -305,16 +323,7 @@ class Learner:
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         "Train on one batch. Returns the objective's value as `loss`."
-        inputs = tuple(x.to(self.dtype) for x in batch.inputs)
-        if self.channels_last is None:
-            traits = try_out(list(self.network), inputs[-1], self.device)
-            self._set_layout(traits.channels_last)
-        batch = replace(batch, inputs=tuple(laid_out(x, bool(self.channels_last)) for x in inputs))
-        self.objective.step = self.steps
-        self.objective.progress = self.steps / self.total
-        seeding = _seeding_blocks(self.network, self.device, self.seed, self.steps)
-        with keep_generators(self.device), seeding, autocast(self.device, self.precision):
-            loss = self.objective(self.network, batch)
+        loss = _loss_of(self, _prepared(self, batch))
         loss.backward()
         set_rate(self.optimizer, self.schedule(self.steps))
         self.optimizer.step()

@@ -282,6 +282,60 @@ def _checked_network(blocks: Iterable[nn.Module]) -> nn.Sequential:
     check_untied(network)
     return network
 
+# %% ../../nbs/api/training/paired.ipynb #51906fad
+def _set_traits(trainer: PairedTrainer, traits: Traits) -> None:
+    "Give the trainer the layout and the way of stepping that the traits allow."
+    if traits.channels_last:
+        for family in trainer._families.values():
+            family.use_channels_last(trainer.precision)
+    trainer._recorder = _recorder_for(trainer, traits)
+    trainer._traits = traits
+
+# %% ../../nbs/api/training/paired.ipynb #5f3b4d91
+def _first_traits(trainer: PairedTrainer, clean: Any) -> Traits:
+    "The traits that the network shows on its first batch. The trainer keeps them."
+    traits = try_out(list(trainer._families["clean"].anchor), clean, trainer.device)
+    _set_traits(trainer, traits)
+    return traits
+
+# %% ../../nbs/api/training/paired.ipynb #e89c6a5f
+def _restore(trainer: PairedTrainer, state: Mapping[str, Any]) -> None:
+    "Put a saved state into the trainer. Raises `InputError` if it is that of other networks."
+    if _weight_names(trainer.state_dict()["networks"]) != _weight_names(state["networks"]):
+        raise InputError("The state was saved with other blocks or other sets. Make the trainer as it was then.")
+    trainer.steps = state["steps"]
+    trainer.seed = state["seed"]
+    trainer._traits = None
+    if state["traits"]:
+        _set_traits(trainer, Traits(**state["traits"]))
+    _load_network_states(trainer._families, state["networks"])
+
+# %% ../../nbs/api/training/paired.ipynb #850b98c8
+def _by_name(losses: Sequence[Losses]) -> dict[str, Tensor]:
+    "The losses of both families in one dict, by names such as `clean-all`."
+    by_name = {}
+    for anchor, family_losses in zip(OTHER, losses):
+        for shared, loss in family_losses.items():
+            by_name[str(NetworkId(anchor, shared))] = loss
+    return by_name
+
+# %% ../../nbs/api/training/paired.ipynb #5ffff29e
+def _standalone_network(
+    trainer: PairedTrainer, anchor: str, shared: Iterable[int] | None, norm_stats: str
+) -> nn.Sequential:
+    "A copy of the network that shares these blocks with the anchor. Raises `InputError` if it was not trained."
+    family = trainer._families[anchor]
+    if shared is None:
+        return family.standalone_network(None, norm_stats)
+    given = tuple(shared)
+    if not given:
+        return trainer.network(OTHER[anchor])
+    checked = check_sets([given], len(family.anchor))
+    key = checked[0] if checked else None
+    if key not in family.networks:
+        raise InputError(f"The set {key} was not trained. These were: {some(trainer.sets)}.")
+    return family.standalone_network(key, norm_stats)
+
 # %% ../../nbs/api/training/paired.ipynb #b1c21ccf
 class PairedTrainer:
     "Trains both anchors and their intervened networks. `blocks` is not modified, and its dtype and device are kept."
@@ -311,47 +365,22 @@ class PairedTrainer:
         self._recorder: Recorder | None = None
         self._call = compiled(_call) if compile else _call
 
-    def _set_traits(self, traits: Traits) -> None:
-        "Take the layout and the way of stepping that the traits allow."
-        if traits.channels_last:
-            for family in self._families.values():
-                family.use_channels_last(self.precision)
-        self._recorder = _recorder_for(self, traits)
-        self._traits = traits
-
     def step(self, clean: Any, skewed: Any, labels: Any) -> dict[str, Tensor]:
         "Train every network on one batch. Returns each one's loss, by names such as `clean-all` and `skewed-0+1`."
-        traits = self._traits
-        if traits is None:
-            traits = try_out(list(self._families["clean"].anchor), clean, self.device)
-            self._set_traits(traits)
+        traits = self._traits or _first_traits(self, clean)
         batch = (laid_out(clean, traits.channels_last), laid_out(skewed, traits.channels_last), labels)
         share = self.schedule(self.steps) if self.schedule else 1
         make_jobs = partial(_family_jobs, self, traits)
         ordinary_step = partial(_run_jobs, self, make_jobs(batch, share))
         losses = self._recorder.step(make_jobs, batch, share, ordinary_step) if self._recorder else ordinary_step()
         self.steps += 1
-        by_name = {}
-        for anchor, family_losses in zip(OTHER, losses):
-            for shared, loss in family_losses.items():
-                by_name[str(NetworkId(anchor, shared))] = loss
-        return by_name
+        return _by_name(losses)
 
     def network(self, anchor: str, shared: Iterable[int] | None = None, norm_stats: str = "own") -> nn.Sequential:
         "A standalone copy, in eval mode, of an anchor or of the network that shares the blocks `shared` with it."
         anchor = choose(anchor, OTHER, "anchor")
         norm_stats = choose(norm_stats, ["own", "anchor"], "norm_stats")
-        family = self._families[anchor]
-        if shared is None:
-            return family.standalone_network(None, norm_stats)
-        given = tuple(shared)
-        if not given:
-            return self.network(OTHER[anchor])
-        checked = check_sets([given], len(family.anchor))
-        key = checked[0] if checked else None  # the full set is the anchor
-        if key not in family.networks:
-            raise InputError(f"The set {key} was not trained. These were: {some(self.sets)}.")
-        return family.standalone_network(key, norm_stats)
+        return _standalone_network(self, anchor, shared, norm_stats)
 
     def state_dict(self) -> dict[str, Any]:
         "Everything that a resumed training needs. As in torch, the tensors are not copies."
@@ -362,11 +391,4 @@ class PairedTrainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Go on from a state saved by a trainer with the same blocks and sets."
         check_format(state.get("format"), 1, "The trainer's state")
-        if _weight_names(self.state_dict()["networks"]) != _weight_names(state["networks"]):
-            raise InputError("The state was saved with other blocks or other sets. Make the trainer as it was then.")
-        self.steps = state["steps"]
-        self.seed = state["seed"]
-        self._traits = None
-        if state["traits"]:
-            self._set_traits(Traits(**state["traits"]))
-        _load_network_states(self._families, state["networks"])
+        _restore(self, state)

@@ -18,26 +18,38 @@ from .hardware import autocast, cpu_has_bf16
 # %% auto #0
 __all__ = ['QuickCopy', 'quickest']
 
+# %% ../../nbs/api/training/quick_answers.ipynb #0e93530c
+def _copy_in(precision: str, network: nn.Module) -> nn.Module:
+    """A copy with its channels last. In bf16, its convolutions and linear layers hold their weights rounded.
+
+    Autocast would round them again for each batch, which takes as long as a few images do."""
+    copy = standalone([network])
+    for layer in copy.modules():
+        rounded = precision == "bf16" and type(layer) in (nn.Conv2d, nn.Linear)
+        for weight in layer.parameters(recurse=False):
+            values = weight.data.bfloat16() if rounded else weight.data
+            weight.data = laid_out(values, channels_last=True)
+    return copy
+
 # %% ../../nbs/api/training/quick_answers.ipynb #4c3f0ee7
 class QuickCopy(nn.Module):
     "A copy of a network on the CPU, with its channels last, that computes in `precision`."
 
     def __init__(self, network: nn.Module, precision: str) -> None:
         super().__init__()
-        self.network = standalone([network])
-        for weight in self.network.parameters():
-            weight.data = laid_out(weight.data, channels_last=True)
+        self.exact = _copy_in("float32", network)  # first, since callers give inputs the dtype of the first weight
+        self.quick = self.exact if precision == "float32" else _copy_in(precision, network)
         self.precision = precision
         self.tie = 0.0  # an image whose two highest outputs lie closer than this is computed in float32
 
     def forward(self, inputs: Tensor) -> Tensor:
         "The outputs (image, class)."
         with autocast(inputs.device, self.precision):
-            outputs = self.network(inputs).float()
+            outputs = self.quick(inputs).float()
         highest, second = outputs.topk(2).values.T
         tied = highest - second < self.tie
         if tied.any():
-            outputs[tied] = self.network(inputs[tied])
+            outputs[tied] = self.exact(inputs[tied])
         return outputs
 
 # %% ../../nbs/api/training/quick_answers.ipynb #e45d33be

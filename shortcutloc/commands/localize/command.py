@@ -14,6 +14,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+# %% auto #0
+__all__ = ['Localization', 'localization_of', 'localize']
+
+# %% ../../../nbs/api/commands/localize/command.ipynb #764fe6a0
 from shortcutloc.commands.localize.estimates import (
     drift_cautions,
     metric_of,
@@ -63,9 +67,6 @@ from ...stats.contributions import METRICS, contributions, interactions, set_con
 from ...stats.estimates import Outcome, outcome
 from ...stats.shares import GapAndShares
 from ...store.folders import Call, Run
-
-# %% auto #0
-__all__ = ['Localization', 'localization_of', 'localize']
 
 # %% ../../../nbs/api/commands/localize/command.ipynb #181b672d
 _OPTIONAL_TABLES = ("interactions", "timeline", "foretold")

@@ -120,6 +120,32 @@ def _options_from_study(setting: Mapping[str, Any]) -> MitigateOptions:
     make_method(method)
     return MitigateOptions(**shared, methods=[method])
 
+# %% ../../../nbs/api/commands/mitigate/run.ipynb #21fcc2bb
+def _method_settings(named: Named, setup: Setup) -> dict[str, Any]:
+    "What a method adds to the settings of its run, by name."
+    method = named.method
+    always = {"method": named.name, "method_fingerprint": named.identity, "needs_attributes": method.needs_attributes}
+    optional = {"tuned": named.tuned, "selection": method.selection(make_job(setup, 0))}
+    return always | {name: value for name, value in optional.items() if value}
+
+# %% ../../../nbs/api/commands/mitigate/run.ipynb #55064d41
+def _validation_scores(setup: Setup, job: Job, network: nn.Sequential) -> dict[str, float]:
+    "The scores of a finished job on its held-out images, by name. Empty if it has none."
+    if job.held_out is None:
+        return {}
+    stand_ins = [(rows, stand_in) for rows, stand_in in job.stand_ins if len(rows)]  # one patient has one half
+    parts = stand_ins or [(np.arange(len(job.held_out)), network)]
+    return setup.task.validate(setup.data, parts, job.precision)
+
+# %% ../../../nbs/api/commands/mitigate/run.ipynb #81383a2b
+def _fit_for_choosing(run: Run, setup: Setup, tune: bool) -> Run:
+    "The run, or another folder if the user asks for a choice and the finished run has no validation scores."
+    data = setup.data
+    choosing = tune or data.options.hold_out
+    if choosing and data.val and run.finished:
+        return setup.store.run(validated_key(run.key, run.record.networks[NetworkId()]))
+    return run
+
 # %% ../../../nbs/api/commands/mitigate/run.ipynb #314b22b9
 @KINDS.register("mitigate")
 @dataclass(frozen=True)
@@ -163,12 +189,7 @@ class MethodRun(Single):
 
     @property
     def own(self) -> dict[str, Any]:
-        "The method. What most methods lack is left out where it is empty, so that their keys hold."
-        method = self.named.method
-        own = super().own | {"method": self.named.name, "method_fingerprint": self.named.identity}
-        own["needs_attributes"] = method.needs_attributes
-        optional = {"tuned": self.named.tuned, "selection": method.selection(make_job(self.setup, 0))}
-        return own | {name: value for name, value in optional.items() if value}
+        return super().own | _method_settings(self.named, self.setup)
 
     @property
     def label(self) -> str:
@@ -178,16 +199,7 @@ class MethodRun(Single):
         return _fitted(self.named.method, job)
 
     def validate(self, job: Job, network: nn.Sequential) -> dict[str, float]:
-        if job.held_out is None:
-            return {}
-        stand_ins = [(rows, stand_in) for rows, stand_in in job.stand_ins if len(rows)]  # one patient has one half
-        parts = stand_ins or [(np.arange(len(job.held_out)), network)]
-        return self.setup.task.validate(self.setup.data, parts, job.precision)
+        return _validation_scores(self.setup, job, network)
 
     def run(self, seed: int) -> Run:
-        "Its folder. If the user asks for a choice among methods, the run must have validation scores."
-        run = super().run(seed)
-        data = self.setup.data
-        if (self.options.tune or data.options.hold_out) and data.val and run.finished:
-            return self.setup.store.run(validated_key(run.key, run.record.networks[NetworkId()]))
-        return run
+        return _fit_for_choosing(super().run(seed), self.setup, self.options.tune)

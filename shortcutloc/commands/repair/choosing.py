@@ -45,8 +45,10 @@ def expected_errors(scores: np.ndarray, labels: np.ndarray, margin: float | None
 
 # %% ../../../nbs/api/commands/repair/choosing.ipynb #9a146221
 _LEAST_GAIN = 0.02  # of a worst group. Expected errors can differ clearly by far less than matters
+_SDS = 1.96  # standard deviations, on each side of a 95% interval
+_ROUNDING = 1e-12  # which is no difference
 
-
+# %% ../../../nbs/api/commands/repair/choosing.ipynb #506eaf71
 @dataclass(frozen=True, eq=False)
 class Criterion:
     "The score of a network on some images. Its methods take the `losses` of a network."
@@ -86,7 +88,7 @@ class Criterion:
     def difference(self, first: np.ndarray, second: np.ndarray) -> Estimate:
         "The first score less the second, with the noise of the images that count in the first."
         noise = np.linalg.norm(np.bincount(self.scored.clusters, self._weights(first) * (first - second)))
-        return Estimate(self.error(first) - self.error(second), 1.96 * noise + 1e-12)  # rounding is no difference
+        return Estimate(self.error(first) - self.error(second), _SDS * noise + _ROUNDING)
 
     def gain(self, first: np.ndarray, second: np.ndarray) -> Estimate:
         "The difference, with the noise of the second network's worst group too, where that is another."
@@ -95,7 +97,7 @@ class Criterion:
         if weights @ self._weights(first) > 0:
             return found
         noise = np.linalg.norm(np.bincount(self.scored.clusters, weights * (second - self.error(second))))
-        return replace(found, test_margins=np.hypot(found.test_margins, 1.96 * noise))
+        return replace(found, test_margins=np.hypot(found.test_margins, _SDS * noise))
 
     def exceeds(self, first: np.ndarray, second: np.ndarray, level: float = 0.9) -> bool:
         "Whether the first score is shown to be higher. The default is a one-sided test at 5%."

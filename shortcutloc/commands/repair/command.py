@@ -98,36 +98,47 @@ def _why_no_model(cuts: pd.DataFrame, notes: RepairNotes, before: float) -> str:
     causes = "It may not rely on this cue, it may know those images by heart, or they or the epochs may be too few"
     return f"{found}, on {notes.held_out}. So there is no new model. {causes}."
 
+# %% ../../../nbs/api/commands/repair/command.ipynb #8be864ec
+def _lead_without_model(
+    record: Record, cuts: pd.DataFrame, effects: pd.DataFrame, limits: dict[str, str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    "The opening of a report with no new model, and those of the `limits` that it leaves for later."
+    notes = RepairNotes(**record.details)
+    lead = {"Not repaired": _why_no_model(cuts, notes, record.metrics["error_before"])}
+    if len(effects) and has_many_copies(effects):
+        lead["Copies"] = limits["Copies"]
+        step = "First train your model again without those copies, so that every test image counts."
+        step += " An `audit` lists them."
+    elif len(cuts):
+        step = "Use `evaluate`, on images that the model has not seen, to learn whether it relies on this cue."
+    else:
+        name = f"name it with {flag('skew')} or {flag('attribute')}"
+        step = f"Look at the pictures of an `audit`. If they show a shortcut, {name}."
+    if notes.found:
+        lead["Found"] = f"{notes.found} That search was on training images."
+    lead["Next"] = step
+    return lead, {heading: text for heading, text in limits.items() if heading not in lead}
+
 # %% ../../../nbs/api/commands/repair/command.ipynb #1adf7888
 def _lead(record: Record, cuts: pd.DataFrame, effects: pd.DataFrame) -> tuple[dict[str, str], dict[str, str]]:
     "The report's opening, and the sentences that follow its first picture, by headings."
-    notes = RepairNotes(**record.details)
-    found = {"Found": notes.found} if notes.found else {}
     limits = effect_limits(effects, tables_count_copies="copies" not in record.settings) if len(effects) else {}
     if not record.networks:
-        if found:
-            found["Found"] += " That search was on training images."
-        why = _why_no_model(cuts, notes, record.metrics["error_before"])
-        name = f"name it with {flag('skew')} or {flag('attribute')}"
-        step = f"Look at the pictures of an `audit`. If they show a shortcut, {name}."
-        if len(cuts):
-            step = "Use `evaluate`, on images that the model has not seen, to learn whether it relies on this cue."
-        lead = {"Not repaired": why}
-        if len(effects) and has_many_copies(effects):
-            lead["Copies"] = limits.pop("Copies")
-            step = "First train your model again without those copies, so that every test image counts."
-            step += " An `audit` lists them."
-        return lead | found | {"Next": step}, limits
-    lead = {"Not measured": "This run has no test of its reliance. Repeat its command to get one."}
-    if len(effects):
-        lead = repair_lead(effects, len(record.classes), edited=not record.settings.skew.by_attribute)
+        return _lead_without_model(record, cuts, effects, limits)
+
+    notes = RepairNotes(**record.details)
+    found = {"Found": notes.found} if notes.found else {}
     more = {"Retrained": _about_retraining(cuts, notes)} | limits
-    if found and len(effects):
-        if not (effects["measure"] == "reliance").any():  # then nothing else in the opening says what was found
-            step = lead.pop("Next")
-            return lead | found | {"Next": step}, more
-        found["Found"] += " That search was on other images than the figures above."
-    return lead, found | more
+    if effects.empty:
+        return {"Not measured": "This run has no test of its reliance. Repeat its command to get one."}, found | more
+
+    lead = repair_lead(effects, len(record.classes), edited=not record.settings.skew.by_attribute)
+    if not found:
+        return lead, more
+    if (effects["measure"] == "reliance").any():  # so the opening names the cue already
+        return lead, {"Found": f"{notes.found} That search was on other images than the figures above."} | more
+    step = lead.pop("Next")
+    return lead | found | {"Next": step}, more
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #c5aa5ceb
 _PICTURES = {
@@ -182,54 +193,11 @@ class Repair(Result):
         scores = None if is_seen(self.effects) else self.scores
         return plot_repair(self.cuts, scores, self._record.metrics, RepairNotes(**self._record.details).score)
 
-    def _pictures(self) -> dict[str, Figure]:
-        "Its figures of the effects and of images, in the page's order."
-        figures = {name: plot_strips(strips) for name, strips in kept_examples(self._run).items()}
-        if len(self.effects) and (effects := plot_effects(self.effects)):
-            figures["effects"] = effects
-        return {name: figures[name] for name in _PICTURES if name in figures}
-
-    def _tables(self) -> dict[str, Section]:
-        "The tables that a reader sees, by the names of their files."
-        sections = {}
-        seen = is_seen(self.effects)
-        if len(self.effects):
-            sections["effects"] = effect_section(self.effects)
-        if len(self.others):
-            others = self.others.rename(columns=lambda name: re.sub("^change", "auc_change", name))
-            sections["others"] = Section("Other findings", table=readable(others))
-        if not seen:
-            sections["scores"] = score_section(self.scores)
-            sections["groups"] = _group_section(self.groups, self._record.classes)
-        sections["cuts"] = _block_section(self.cuts, RepairNotes(**self._record.details), seen)
-        return {name: section for name, section in sections.items() if section.table is not None and len(section.table)}
-
     def _page(self) -> Page:
-        lead, more = _lead(self._record, self.cuts, self.effects)
-        sections = [Section(*_PICTURES[name], figure=figure) for name, figure in self._pictures().items()]
-        if len(self.cuts) > 1:
-            sections.append(Section("By first retrained block", figure=self.plot()))
-        sections += self._tables().values()
-        if len(self.seeds) > 1:
-            about = "All else on this page is of the seed with the lowest held-out error."
-            sections.append(Section("Seeds", about, readable(self.seeds.dropna(axis=1, how="all"))))
-        sections += [Section("Limits", _LIMITS, detail=True), settings_section(self.settings, self._record.notes)]
-        title = f"Repair of {self.settings.model} on the data “{self.settings.data}”"
-        more |= others_lead(self.others)
-        return Page(title, lead, self.warnings, sections, manual="repairing", brief=True, more=more)
+        return _repair_page(self)
 
     def _files(self) -> dict[str, Any]:
-        files: dict[str, Any] = {f"{name}.csv": getattr(self, name) for name in ("cuts", "scores", "groups", "seeds")}
-        files |= {f"{name}.csv": getattr(self, name) for name in ("effects", "others") if len(getattr(self, name))}
-        files |= dict.fromkeys(["scores.tex", "groups.tex"])  # unless the reader is shown them
-        files |= {f"{name}.tex": section.table for name, section in self._tables().items()}
-        files |= {f"{name}.png": figure for name, figure in ({"repair": self.plot()} | self._pictures()).items()}
-        if self._record.networks:
-            saved = saved_network(self._run, NetworkId())
-            files |= {
-                f"model/{name}": content for name, content in export_files(as_original(saved), saved.card).items()
-            }
-        return files
+        return _repair_files(self)
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #cb462240
 _MOST_ROWS = 12  # in a notebook or a terminal
@@ -245,6 +213,70 @@ def _group_section(groups: pd.DataFrame, classes: list[str]) -> Section:
         table["attribute"] = [f"{place} {group}" for place, group in zip(places, own_groups)]
     title = "Accuracy on edited images, by class and cue" if edited else "Accuracy by group"
     return Section(title, table=readable(table, "before", "after", "dfr"), detail=edited or len(groups) > _MOST_ROWS)
+
+# %% ../../../nbs/api/commands/repair/command.ipynb #b177a2da
+def _shown_tables(result: Repair) -> dict[str, Section]:
+    "The tables that a reader sees, by the names of their files."
+    sections = {}
+    seen = is_seen(result.effects)
+    if len(result.effects):
+        sections["effects"] = effect_section(result.effects)
+    if len(result.others):
+        others = result.others.rename(columns=lambda name: re.sub("^change", "auc_change", name))
+        sections["others"] = Section("Other findings", table=readable(others))
+    if not seen:
+        sections["scores"] = score_section(result.scores)
+        sections["groups"] = _group_section(result.groups, result._record.classes)
+    sections["cuts"] = _block_section(result.cuts, RepairNotes(**result._record.details), seen)
+    return {name: section for name, section in sections.items() if section.table is not None and len(section.table)}
+
+# %% ../../../nbs/api/commands/repair/command.ipynb #f615d055
+def _pictures(result: Repair) -> dict[str, Figure]:
+    "The figures of the effects and of images, by name and in the page's order."
+    figures = {name: plot_strips(strips) for name, strips in kept_examples(result._run).items()}
+    effects = plot_effects(result.effects) if len(result.effects) else None
+    if effects:
+        figures["effects"] = effects
+    return {name: figures[name] for name in _PICTURES if name in figures}
+
+# %% ../../../nbs/api/commands/repair/command.ipynb #749b1c09
+def _repair_page(result: Repair) -> Page:
+    "The whole report."
+    record = result._record
+    sections = [Section(*_PICTURES[name], figure=figure) for name, figure in _pictures(result).items()]
+    if len(result.cuts) > 1:
+        sections.append(Section("By first retrained block", figure=result.plot()))
+    sections += _shown_tables(result).values()
+    if len(result.seeds) > 1:
+        about = "All else on this page is of the seed with the lowest held-out error."
+        sections.append(Section("Seeds", about, readable(result.seeds.dropna(axis=1, how="all"))))
+    sections.append(Section("Limits", _LIMITS, detail=True))
+    sections.append(settings_section(result.settings, record.notes))
+
+    lead, more = _lead(record, result.cuts, result.effects)
+    more |= others_lead(result.others)
+    title = f"Repair of {result.settings.model} on the data “{result.settings.data}”"
+    return Page(title, lead, result.warnings, sections, manual="repairing", brief=True, more=more)
+
+# %% ../../../nbs/api/commands/repair/command.ipynb #e8e34b4e
+def _repair_files(result: Repair) -> dict[str, Any]:
+    "The tables, the figures and the model's files, by name."
+    files: dict[str, Any] = {f"{name}.csv": getattr(result, name) for name in ("cuts", "scores", "groups", "seeds")}
+    for name, table in {"effects": result.effects, "others": result.others}.items():
+        if len(table):
+            files[f"{name}.csv"] = table
+    files |= dict.fromkeys(["scores.tex", "groups.tex"])  # not written, unless the reader is shown them
+    for name, section in _shown_tables(result).items():
+        files[f"{name}.tex"] = section.table
+
+    files["repair.png"] = result.plot()
+    for name, figure in _pictures(result).items():
+        files[f"{name}.png"] = figure
+    if result._record.networks:
+        saved = saved_network(result._run, NetworkId())
+        for name, content in export_files(as_original(saved), saved.card).items():
+            files[f"model/{name}"] = content
+    return files
 
 # %% ../../../nbs/api/commands/repair/command.ipynb #47317585
 def repair_of(call: Call, model: Any = None) -> Repair:

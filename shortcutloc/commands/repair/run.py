@@ -43,7 +43,7 @@ from ...data.pairs import Data
 from ...methods.jobs import Job
 from ...pages.files import write_file
 from ...runner.inputs import asked_model
-from ...runner.kinds import KINDS, Cost, Count, Kind, Watch, make_job, output_bytes, save_outputs
+from ...runner.kinds import KINDS, Cost, Count, Kind, Watch, output_bytes, save_outputs, watched_job
 from ...runner.scoring import score_network, was_training
 from ...runner.setup import Setup, check_memory, is_large, trained_bytes
 from ...stats.contributions import percent
@@ -86,6 +86,19 @@ def _bias_by_swaps(remedy: str | None, images: RepairImages) -> bool:
     A rare inferred group has a handful of held-out images, and those are the hard ones. Swaps give hundreds."""
     return remedy == "both" and images.groups is not None and images.groups.inferred
 
+# %% ../../../nbs/api/commands/repair/run.ipynb #a9d12f25
+def _images_for_bias(remedy: str, data: Data, images: RepairImages, original: nn.Sequential) -> Stratified | None:
+    "The images on which the head's bias is set after a retraining. None if it stays as it was trained."
+    held_out = images.held_out
+    if (
+        remedy == "unusual"
+    ):  # no held-out image goes against the cue, and a bias that suits swaps did not suit real ones
+        return None
+    if _bias_by_swaps(remedy, images):
+        assert data.cue
+        return Stratified(fresh_pairs(held_out.images, data.cue), held_out.images.labels, held_out.clusters)
+    return held_out if images.by_groups or is_large(original) else None
+
 # %% ../../../nbs/api/commands/repair/run.ipynb #26da53bb
 def _retrain(
     job: Job, data: Data, images: RepairImages, remedy: str, blocks: Sequence[int]
@@ -97,19 +110,13 @@ def _retrain(
         train = replace(train, images=augmented(train.images, original))
     stream = stream_for(remedy, train, images.groups, data.cue)
     job.images = stream.images
+    for_bias = _images_for_bias(remedy, data, images, original)
     networks = {}
     for block in blocks:
         job.title = f"Retraining from block {block}"
         networks[block] = retrain_from(job, block, stream.strata, stream.weights, stream.within_strata)
-        if remedy == "unusual":
-            continue  # no held-out image goes against the cue, and a bias that suits swaps did not suit real ones
-        if _bias_by_swaps(remedy, images):
-            assert data.cue
-            held_out = images.held_out
-            swaps = Stratified(fresh_pairs(held_out.images, data.cue), held_out.images.labels, held_out.clusters)
-            set_bias(job, networks[block], swaps, balanced_shift)
-        elif images.by_groups or is_large(original):
-            set_bias(job, networks[block], images.held_out, balanced_shift)
+        if for_bias is not None:
+            set_bias(job, networks[block], for_bias, balanced_shift)
     return networks
 
 # %% ../../../nbs/api/commands/repair/run.ipynb #44c05597
@@ -144,6 +151,19 @@ def _write_tables(
         examples = before_and_after(data, images, networks, outputs)
         keep_examples(run, {"examples": examples, "cue": removed_cue(data, images)})
 
+# %% ../../../nbs/api/commands/repair/run.ipynb #b18d2e0e
+_CUTS = "remedy block error helps near_best chosen test_error reliance reliance_low reliance_high seen layers"
+
+
+def _cuts_table(
+    choice: pd.DataFrame, setup: Setup, images: RepairImages, remedy: str | None, by_block: Mapping[int, Any]
+) -> pd.DataFrame:
+    "The table of `choose_block`, with each retraining's figures on the test images. `by_block` has their outputs."
+    figures = pd.DataFrame([block_figures(setup.data, images, by_block[block]) for block in choice["block"]])
+    layers = [setup.layers[block] for block in choice["block"]]
+    cuts = choice.join(figures).assign(remedy=remedy, seen=images.tests_seen, layers=layers)
+    return cuts.reindex(columns=_CUTS.split())
+
 # %% ../../../nbs/api/commands/repair/run.ipynb #9e123119
 def _keep(run: Run, setup: Setup, job: Job, network: nn.Sequential, outputs: Mapping[str, np.ndarray]) -> None:
     "Write the network's weights and its outputs on the data's test sets."
@@ -161,6 +181,20 @@ class RepairNotes(NamedTuple):
     found: str = ""  # the reasons for the remedy
     warnings: Sequence[str] = ()
 
+# %% ../../../nbs/api/commands/repair/run.ipynb #b212607a
+def _with_notes(record: Record, decision: Decision, images: RepairImages, score: str, augment: str | None) -> Record:
+    "The record with its `RepairNotes`. `augment` is the augmentation that the retraining added, if any."
+    notes = RepairNotes(
+        held_out=f"{len(images.held_out.images):,} {images.held_out_name}",
+        score=score,
+        found=" ".join(decision.reasons),
+        warnings=images.warnings if decision.remedy else [],
+    )
+    record = replace(record, details=notes._asdict())
+    if augment is None:
+        return record
+    return replace(record, notes=[*record.notes, f"The retraining took the augmentation {augment}."])
+
 # %% ../../../nbs/api/commands/repair/run.ipynb #f9890e66
 def _metrics(data: Data, images: RepairImages, outputs: Outputs) -> dict[str, float]:
     "The `reliance` and the `test_error` of the repaired network, and the original's as `…_before`."
@@ -172,9 +206,6 @@ def _metrics(data: Data, images: RepairImages, outputs: Outputs) -> dict[str, fl
     return metrics
 
 # %% ../../../nbs/api/commands/repair/run.ipynb #74288238
-_CUTS = "remedy block error helps near_best chosen test_error reliance reliance_low reliance_high seen layers"
-
-
 def _repair(run: Run, setup: Setup, job: Job, decision: Decision, blocks: Sequence[int]) -> Record:
     "Fill the run's folder, and return its record."
     data = setup.data
@@ -182,45 +213,36 @@ def _repair(run: Run, setup: Setup, job: Job, decision: Decision, blocks: Sequen
     images = repair_images(data, groups, decision.by_groups, choosing=len(blocks) > 1)
     retrained = _retrain(job, data, images, decision.remedy, blocks) if decision.remedy else {}
 
+    # The held-out images choose a block. Only then may they set the bias for the worst group.
     held_out = images.held_out
     criterion = Criterion(held_out, images.by_groups, seen=images.by_groups and was_training(data, held_out.images))
     before = criterion.losses(job.network(), job.precision)
-    cuts = choose_block(
-        before, {block: criterion.losses(new, job.precision) for block, new in retrained.items()}, criterion
-    )
-    chosen = next(iter(cuts["block"][cuts["chosen"]]), None)
+    after = {block: criterion.losses(network, job.precision) for block, network in retrained.items()}
+    choice = choose_block(before, after, criterion)
+    chosen = next(iter(choice["block"][choice["chosen"]]), None)
     if images.by_groups and not _bias_by_swaps(decision.remedy, images):
         for network in retrained.values():
             set_bias(job, network, held_out, worst_group_shift)
 
+    # The test images measure.
     by_block = {block: outputs_of(network, data, images, job.precision) for block, network in retrained.items()}
-    figures = pd.DataFrame([block_figures(data, images, by_block[block]) for block in cuts["block"]])
-    layers = [setup.layers[block] for block in cuts["block"]]
-    cuts = cuts.join(figures).assign(remedy=decision.remedy, seen=images.tests_seen, layers=layers)
-    write_file(run.folder / "cuts.csv", cuts.reindex(columns=_CUTS.split()))
+    write_file(run.folder / "cuts.csv", _cuts_table(choice, setup, images, decision.remedy, by_block))
     networks = _compared(job, data, images, None if chosen is None else retrained[chosen])
-    outputs = {
-        name: by_block[chosen]
-        if chosen is not None and name == REPAIRED
-        else outputs_of(network, data, images, job.precision)
-        for name, network in networks.items()
-    }
+    outputs = {}
+    for name, network in networks.items():
+        if chosen is not None and name == REPAIRED:
+            outputs[name] = by_block[chosen]
+        else:
+            outputs[name] = outputs_of(network, data, images, job.precision)
     _write_tables(run, setup, images, networks, outputs)
 
-    warnings = images.warnings if decision.remedy else []
-    notes = RepairNotes(
-        f"{len(held_out.images):,} {images.held_out_name}", criterion.name, " ".join(decision.reasons), warnings
-    )
+    added_augment = None if job.images.view == data.view else job.images.view.augment
+    record = _with_notes(run.record, decision, images, criterion.name, added_augment)
     metrics = {"error_before": criterion.error(before)} | _metrics(data, images, outputs)
-    record = replace(run.record, details=notes._asdict(), metrics=metrics)
-    if job.images.view != data.view:
-        record = replace(
-            record, notes=[*record.notes, f"The retraining took the augmentation {job.images.view.augment}."]
-        )
     if chosen is None:
-        return replace(record, idle="No retraining helps.")
+        return replace(record, metrics=metrics, idle="No retraining helps.")
     _keep(run, setup, job, networks[REPAIRED], outputs[REPAIRED])
-    metrics |= {"block": float(chosen), "error": float(cuts["error"][cuts["chosen"]].item())}
+    metrics |= {"block": float(chosen), "error": float(choice["error"][choice["chosen"]].item())}
     scores = {} if images.tests_seen else score_network(data, outputs[REPAIRED])[0]
     return replace(record, metrics=metrics, networks={NetworkId(): scores})
 
@@ -236,6 +258,17 @@ def _headline(record: Record) -> str:
     if "reliance" in metrics:
         return f"reliance {points(metrics['reliance_before'])} to {points(metrics['reliance'])} points, {block}"
     return f"retrained {block}, not checked"
+
+# %% ../../../nbs/api/commands/repair/run.ipynb #bb237794
+def _seeds_table(done: Sequence[Done]) -> pd.DataFrame:
+    "A row for each finished run. One with no new model has the id of its folder."
+    rows = []
+    for finished in done:
+        record = finished.run.record
+        run_id = finished.id(NetworkId()) if record.networks else finished.run.key
+        rows.append({"seed": record.seed, "run_id": run_id} | record.metrics)
+    columns = "seed block error_before error test_error_before test_error reliance_before reliance run_id"
+    return pd.DataFrame(rows).reindex(columns=columns.split()).astype({"block": "Int64"})
 
 # %% ../../../nbs/api/commands/repair/run.ipynb #11cde393
 _PROCEDURE = 2  # raise it when a change to these steps changes their result
@@ -297,13 +330,7 @@ class RepairRun(Kind):
 
     @classmethod
     def table(cls, done: Sequence[Done]) -> pd.DataFrame:
-        rows = []
-        for finished in done:
-            record = finished.run.record
-            run_id = finished.id(NetworkId()) if record.networks else finished.run.key
-            rows.append({"seed": record.seed, "run_id": run_id} | record.metrics)
-        columns = "seed block error_before error test_error_before test_error reliance_before reliance run_id"
-        return pd.DataFrame(rows).reindex(columns=columns.split()).astype({"block": "Int64"})
+        return _seeds_table(done)
 
     @classmethod
     def headline(cls, run: Run) -> str:
@@ -318,8 +345,6 @@ class RepairRun(Kind):
         return Cost(weights + output_bytes(self.setup), len(self.blocks) * step_seconds([]) / 2)
 
     def train(self, run: Run, watch: Watch) -> Record:
-        seed = run.record.seed
-        job = replace(make_job(self.setup, seed), checkpoint=run.checkpoint)
-        job.watch = lambda curves: watch({(NetworkId(), name): curve for name, curve in curves.items()})
-        with seeded(seed, "repair"):
+        job = watched_job(self.setup, run, watch)
+        with seeded(run.record.seed, "repair"):
             return _repair(run, self.setup, job, self.decision, self.blocks)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,20 +35,12 @@ from ...data.cache import Source, per_image, to_device
 from ...data.kept import PerImage, cache_folder
 
 # %% auto #0
-__all__ = ['Mark']
+__all__ = ['Mark', 'trial_masks']
 
-# %% ../../../nbs/api/cues/kinds/mark.ipynb #281a4a13
-_MOSTLY = 0.75  # of its images. Where it comes off fewer, a report says so
-
-
-@cue_kind("mark")
+# %% ../../../nbs/api/cues/kinds/mark.ipynb #dc3f0478
 @dataclass(frozen=True, eq=False)
-class Mark(SwapCue):
-    "One kind of mark."
-
-    wording = "{}"
-    extent = 1 / 64
-    put_on = True
+class _StoredMark(SwapCue):
+    "What a mark's file holds, and how that finds the mark in an image."
 
     number: int  # in its audit's report
     goes_with: str  # the class that has it most often
@@ -67,14 +59,6 @@ class Mark(SwapCue):
         shapes = [tuple(tensor.shape) for tensor in (self.ink, self.mean, self.matrix, own_weights)]
         if shapes != [(3,), (WIDTH,), (WIDTH, WIDTH), (WIDTH + 1,)] or self.style not in STYLES:
             raise ValueError("not a mark")
-
-    @property
-    def title(self) -> str:
-        return f"mark {int(self.number)}"
-
-    @property
-    def file_name(self) -> str:
-        return f"mark-{int(self.number)}"
 
     def check(self, source: Source) -> None:
         load_mark_encoder(cache_folder(source.cache))
@@ -97,17 +81,30 @@ class Mark(SwapCue):
     def carriers(self, source: Source, rows: np.ndarray) -> np.ndarray:
         return (self.odds(source, rows).amax(1) > self.threshold).numpy()
 
-    def traced_in(self, source: Source, rows: np.ndarray) -> Tensor:
-        "Masks (N, 2, `MARK_SIDE`, `MARK_SIDE`) in images that have it: of what is lifted off, and of its core."
-        return _trace_anew(self, source, rows)
+# %% ../../../nbs/api/cues/kinds/mark.ipynb #281a4a13
+_MOSTLY = 0.75  # of its images. Where it comes off fewer, a report says so
 
-    def traces(self, source: Source, rows: np.ndarray) -> Tensor:
-        "The masks of `traced_in` for any images, from the cache. They are empty where an image lacks it."
-        return _cached_traces(self, source, rows)
+
+@cue_kind("mark")
+@dataclass(frozen=True, eq=False)
+class Mark(_StoredMark):
+    "One kind of mark."
+
+    wording = "{}"
+    extent = 1 / 64
+    put_on = True
+
+    @property
+    def title(self) -> str:
+        return f"mark {int(self.number)}"
+
+    @property
+    def file_name(self) -> str:
+        return f"mark-{int(self.number)}"
 
     def masks(self, source: Source, rows: np.ndarray) -> Tensor:
         "Masks (N, 1, `MARK_SIDE`, `MARK_SIDE`) of what is lifted off each image."
-        return self.traces(source, rows)[:, :1]
+        return _cached_traces(self, source, rows)[:, :1]
 
     def swap(self, own: Pictures, source: Pictures) -> Tensor:
         return self.swap_all([self], own, source)
@@ -139,7 +136,7 @@ class Mark(SwapCue):
         return find_marks(search)
 
 # %% ../../../nbs/api/cues/kinds/mark.ipynb #2950fd23
-def _cached_odds(mark: Mark, source: Source) -> PerImage:
+def _cached_odds(mark: _StoredMark, source: Source) -> PerImage:
     "For each image, the log odds (kind, patch) of every kind of the mark's detector."
 
     def encode(rows: np.ndarray) -> Tensor:
@@ -157,27 +154,40 @@ def _cached_odds(mark: Mark, source: Source) -> PerImage:
 _PATCH_ODDS = -1.4  # one chance in five, from which a patch is traced: missing a part is worse than a smudge
 
 
-def _trace_anew(mark: Mark, source: Source, rows: np.ndarray) -> Tensor:
-    "The masks of `Mark.traced_in`, one image at a time."
+def _to_trace(mark: Mark, source: Source, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor, int]]:
+    "Each image as a batch of one, the patches (1, patch) that may hold the mark, and the width of an original pixel."
     pixels = originals(source, rows, MARK_SIDE)
     patches = mark.odds(source, rows) > min(_PATCH_ODDS, mark.threshold)
     sides = np.full(len(rows), MARK_SIDE) if source.sizes is None else source.sizes[rows].mean(1)
-    widenings = np.maximum(1, np.round(MARK_SIDE / sides)).astype(int).tolist()  # one pixel of the original
+    widenings = np.maximum(1, np.round(MARK_SIDE / sides)).astype(int).tolist()
+    return zip(pixels.split(1), patches.split(1), widenings)
+
+# %% ../../../nbs/api/cues/kinds/mark.ipynb #b2fff22c
+def trial_masks(mark: Mark, source: Source, rows: np.ndarray) -> Tensor:
+    "The masks of `Mark.masks` for images that have the mark, made anew."
+    masks = []
+    for image, patches, widening in _to_trace(mark, source, rows):
+        masks.append(traced(image, patches, mark.style, mark.ink, widening))
+    return torch.cat(masks)
+
+# %% ../../../nbs/api/cues/kinds/mark.ipynb #32ac86f0
+def _masks_and_cores(mark: Mark, source: Source, rows: np.ndarray) -> Tensor:
+    "Masks (N, 2, `MARK_SIDE`, `MARK_SIDE`) in images that have the mark: of what is lifted off, and of its core."
     traces = []
-    for image, own_patches, widening in zip(pixels.split(1), patches.split(1), widenings):
-        mask = traced(image, own_patches, mark.style, mark.ink, widening)
-        core = core_of(image, mask, own_patches, mark.style, mark.ink, widening)
+    for image, patches, widening in _to_trace(mark, source, rows):
+        mask = traced(image, patches, mark.style, mark.ink, widening)
+        core = core_of(image, mask, patches, mark.style, mark.ink, widening)
         traces.append(torch.cat([mask, core], 1))
     return torch.cat(traces)
 
 # %% ../../../nbs/api/cues/kinds/mark.ipynb #fb18f693
 def _cached_traces(mark: Mark, source: Source, rows: np.ndarray) -> Tensor:
-    "The masks of `Mark.traces`. The cache keeps them as packed bits, and only for the images that have the mark."
+    "`_masks_and_cores` for any images, empty where one lacks the mark. The cache keeps the others as packed bits."
     bits = 2 * MARK_SIDE**2
     key = digest(mark._detector, mark.index, mark.threshold, mark.style, mark.ink.numpy(), mark.revision, source.white)
 
     def packed_traces(part: np.ndarray) -> np.ndarray:
-        return np.packbits(mark.traced_in(source, part).flatten(1).numpy(), 1)
+        return np.packbits(_masks_and_cores(mark, source, part).flatten(1).numpy(), 1)
 
     if key not in source.derived:
         source.derived[key] = per_image(
@@ -208,7 +218,7 @@ def _swap_marks(marks: Sequence[Mark], own: Pictures, source: Pictures) -> Tenso
     Either way the place of the source's mark is filled in first. An image with no mark of its own is filled in at the
     mirrored place too. So all images of all classes have the same traces of editing."""
     own_masks = torch.stack([mark.masks(own.source, own.rows) for mark in marks]).any(0)
-    source_traces = torch.stack([mark.traces(source.source, source.rows) for mark in marks]).any(0)
+    source_traces = torch.stack([_cached_traces(mark, source.source, source.rows) for mark in marks]).any(0)
     source_masks, source_cores = source_traces.split(1, 1)
 
     # The source images with only the core of their marks, and with none of them.

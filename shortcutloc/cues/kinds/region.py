@@ -35,6 +35,18 @@ def _span(start: float, length: float, side: int) -> slice:
     "The pixels that a stretch of one side touches."
     return slice(math.floor(start * side + 1e-6), math.ceil((start + length) * side - 1e-6))
 
+# %% ../../../nbs/api/cues/kinds/region.ipynb #6c3af6f0
+def _checked_shares(options: dict[str, Any]) -> dict[str, float]:
+    "A region's left, top, width and height as numbers, by name. Raises `InputError` for one that is no share."
+    missing = [name for name, share in options.items() if share is None]
+    if missing:
+        example = flag("skew", "region(left=0, top=0, width=0.25, height=0.25)")
+        raise InputError(f"The region needs its {some(missing)}, in shares of the image's sides: {example}.")
+    shares = {}
+    for name, share in options.items():
+        shares[name] = number(share, f"A region's {name}", 1, zero=name in ("left", "top"))
+    return shares
+
 # %% ../../../nbs/api/cues/kinds/region.ipynb #fdef362d
 @cue_kind("region")
 @dataclass(frozen=True)
@@ -54,12 +66,8 @@ class Region(SwapCue):
     height: Any = None
 
     def __post_init__(self) -> None:
-        missing = [name for name, share in self.options.items() if share is None]
-        if missing:
-            example = flag("skew", "region(left=0, top=0, width=0.25, height=0.25)")
-            raise InputError(f"The region needs its {some(missing)}, in shares of the image's sides: {example}.")
-        for name, share in self.options.items():
-            object.__setattr__(self, name, number(share, f"A region's {name}", 1, zero=name in ("left", "top")))
+        for name, share in _checked_shares(self.options).items():
+            object.__setattr__(self, name, share)
         if max(self.left + self.width, self.top + self.height) > 1 + 1e-6:
             raise InputError(
                 f"The {self.text} reaches past the image. Keep left + width and top + height at 1 or less."

@@ -18,7 +18,7 @@ from ...common.hashing import rng_for
 from ..cue import Cue, SwapCue, together
 from ..encoder import originals
 from ..finding import Priority, SwapFinding
-from ..kinds.mark import Mark
+from ..kinds.mark import Mark, trial_masks
 from shortcutloc.cues.marks.discovery import (
     LEAST_IMAGES,
     Patches,
@@ -96,7 +96,7 @@ def _with_style(mark: Mark, images: Images) -> Mark:
         "The mark in this style, with the share of the images in which it is not found once it is lifted off."
         ink = ink_of(pixels, patches, STROKE_STEPS.get(style, STROKE_STEPS["thick"]))
         styled = replace(mark, style=style, ink=ink)
-        masks = styled.traced_in(source, rows)[:, :1]
+        masks = trial_masks(styled, source, rows)
         features = describe_patches(lifted(pixels, masks), source)
         odds_after = styled.odds_in(features)[:, mark.index]
         is_gone = odds_after.amax(1) < mark.threshold

@@ -281,30 +281,10 @@ def _check_and_correct(
             findings[kind] = replace(findings[kind], auc=auc, strong=strong, applied=True, left=part)
     return cleaner, findings
 
-# %% ../../../nbs/api/methods/silverlining/search.ipynb #f6472352
-_FEW_IMAGES = 20  # of a class, under which the user is warned
-
-
-@METHODS.register("silverlining")
+# %% ../../../nbs/api/methods/silverlining/search.ipynb #fa87034b
 @dataclass
-class SilverLining(CorrectionOptions, Method):
-    "Clean the training images once, and then train as usual."
-
-    data_only = True
-    tune_over = {"corrections": ("auto", "spatial", "spectral", "both")}
-
-    def check(self, job: Job) -> None:
-        if self.patch is not None and not 2 <= job.images.view.size / self.patch <= 64:
-            raise InputError(f"A patch of {self.patch} px must fit 2 to 64 times into {job.images.view.size} px.")
-        _check_references(job, self.reference)
-        if np.bincount(job.images.labels).min() < _FEW_IMAGES:
-            warn(f"With under {_FEW_IMAGES} images of a class, the evidence for a shortcut is mostly chance.")
-
-    def plain(self, job: Job) -> tuple[Images, int]:
-        "The job's images as whole images from 0 to 1, at a whole number of patches; and the patch's side."
-        patch = self.patch or max(1, round(job.images.view.size / 16))
-        size = patch * round(job.images.view.size / patch)
-        return replace(job.images, view=View(size, normalize="none")), patch
+class _Searches(CorrectionOptions):
+    "The two searches, with the method's options."
 
     def _spatial(self, job: Job, images: Images, patch: int, given: Tensor | None) -> tuple[Tensor, Finding]:
         "The mask (G, G), which is empty if no correction applies, and its finding. A `given` mask always applies."
@@ -335,6 +315,31 @@ class SilverLining(CorrectionOptions, Method):
         elif self.refine and finding.strong.any():
             frequencies = _with_negatives(candidates[finding.strong])
         return frequencies, finding
+
+# %% ../../../nbs/api/methods/silverlining/search.ipynb #f6472352
+_FEW_IMAGES = 20  # of a class, under which the user is warned
+
+
+@METHODS.register("silverlining")
+@dataclass
+class SilverLining(_Searches, Method):
+    "Clean the training images once, and then train as usual."
+
+    data_only = True
+    tune_over = {"corrections": ("auto", "spatial", "spectral", "both")}
+
+    def check(self, job: Job) -> None:
+        if self.patch is not None and not 2 <= job.images.view.size / self.patch <= 64:
+            raise InputError(f"A patch of {self.patch} px must fit 2 to 64 times into {job.images.view.size} px.")
+        _check_references(job, self.reference)
+        if np.bincount(job.images.labels).min() < _FEW_IMAGES:
+            warn(f"With under {_FEW_IMAGES} images of a class, the evidence for a shortcut is mostly chance.")
+
+    def plain(self, job: Job) -> tuple[Images, int]:
+        "The job's images as whole images from 0 to 1, at a whole number of patches; and the patch's side."
+        patch = self.patch or max(1, round(job.images.view.size / 16))
+        size = patch * round(job.images.view.size / patch)
+        return replace(job.images, view=View(size, normalize="none")), patch
 
     def search(self, job: Job, mask: Tensor | None = None) -> tuple[Cleaner, dict[str, Finding]]:
         "The cleaner, and what was found. A given `mask` takes the place of the spatial search."

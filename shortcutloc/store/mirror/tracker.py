@@ -203,16 +203,14 @@ def _mirror_report(store: Store, run: Run, before: Record, open_mirror: Callable
     else:
         log_report(open_mirror(run), before)
 
-# %% ../../../nbs/api/store/mirror/tracker.ipynb #069b612a
-class Tracker:
-    "Mirrors the runs of a store. Hold a run's lock while it is `live` or being mirrored."
+# %% ../../../nbs/api/store/mirror/tracker.ipynb #df2c936d
+class _Connection:
+    "A store's way to MLflow, which is given up at its first failure."
 
     def __init__(self, store: Store, enabled: bool = True) -> None:
         self.store = store
         self.enabled = enabled
         self._client = cache(lambda: open_client(store))
-        self._may_start_process = False
-        self._process: LoggingProcess | None = None
 
     def _open(self, run: Run) -> Mirror:
         "The run's counterpart in MLflow."
@@ -227,6 +225,13 @@ class Tracker:
             self.enabled = False
             warn(f"{error} Results are kept in {self.store.folder / 'runs'}, and the next command logs them.")
             return None
+
+# %% ../../../nbs/api/store/mirror/tracker.ipynb #069b612a
+class Tracker(_Connection):
+    "Mirrors the runs of a store. Hold a run's lock while it is `live` or being mirrored."
+
+    _may_start_process = False
+    _process: LoggingProcess | None = None
 
     @contextmanager
     def in_background(self, wanted: bool = True) -> Iterator[None]:
