@@ -2824,6 +2824,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'shortcutloc/data/file_names.py'),
                                              'shortcutloc.data.file_names._index_endings': ( 'api/data/file_names.html#_index_endings',
                                                                                              'shortcutloc/data/file_names.py'),
+                                             'shortcutloc.data.file_names._is_distinct': ( 'api/data/file_names.html#_is_distinct',
+                                                                                           'shortcutloc/data/file_names.py'),
                                              'shortcutloc.data.file_names._note_folders': ( 'api/data/file_names.html#_note_folders',
                                                                                             'shortcutloc/data/file_names.py'),
                                              'shortcutloc.data.file_names._splits_in': ( 'api/data/file_names.html#_splits_in',

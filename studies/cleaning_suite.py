@@ -1,19 +1,12 @@
 """SilverLining's regression suite: five cues on three kinds of image, each scored by a network trained on the copy.
 
-`tests/test_cleaning_suite.py` holds the figures to their bounds, and the table `suite` writes them down.
+`tests/test_cleaning_suite.py` holds the same cases to their bounds.
 FOLDER holds `pneumoniamnist-subset.npz` and `cifar10/` (parquet files).
 """
 
 import numpy as np
 
 import shortcutloc as sl
-from shortcutloc.methods.jobs import Job
-from shortcutloc.methods.silverlining.search import SilverLining, cleaned
-from shortcutloc.models.architectures import small_cnn
-from shortcutloc.stats.scores import auc
-from shortcutloc.training.evaluation import predict
-from shortcutloc.training.hardware import seeded
-from shortcutloc.training.recipes import Recipe
 
 SIZE = 32
 KINDS = ["X-rays", "photographs", "flat ground"]
@@ -24,11 +17,13 @@ CUES = {  # the skew, and the share of the training images that have their class
     "overlay": ("overlay", 0.41),  # as on HyperKvasir: too rare for a patch's AUC to show it
     "none": ("none", 1),
 }
+RECIPE = {"epochs": 5, "batch_size": 32}
 
 
 def objects(count, seed):
-    "Striped ellipses of any brightness, over half of a grey ground. The stripes tend to run down or across, by class."
-    rng, labels = np.random.default_rng(seed), np.arange(count) % 2
+    "Striped ellipses of any brightness on a grey ground, and their labels. The stripes run down or across, by class."
+    rng = np.random.default_rng(seed)
+    labels = np.arange(count) % 2
     y, x = np.mgrid[:SIZE, :SIZE] / (SIZE - 1) - 0.5
 
     def draw(low, high):
@@ -42,7 +37,7 @@ def objects(count, seed):
 
 
 def load(kind, cue, folder):
-    "The data of a case. `folder` holds `pneumoniamnist-subset.npz` and `cifar10/`; the flat ground needs none."
+    "The data of a case. The flat ground needs no `folder`."
     skew, frequency = CUES[cue]
     options = {"skew": skew, "frequency": frequency, "clean_cue": "none", "size": SIZE, "augment": "none"}
     options |= {"limit": 1024, "test_limit": 600}
@@ -54,36 +49,15 @@ def load(kind, cue, folder):
     return sl.load_data(objects(1024, seed=0), test=objects(600, seed=1), **options)
 
 
-def make_job(data, seed):
-    def network():
-        with seeded(seed, "network"):
-            return small_cnn(2)
-
-    return Job(data.train.skewed, 2, network, Recipe(epochs=5, batch_size=32), seed)
-
-
-def score(data, network):
-    "The lowest AUC of the clean, fully skewed and counter-shortcut test sets."
-    sets = filter(None, [data.test.clean, data.test.fully_skewed, data.test.counter])
-    return min(auc(predict(network, images), images.labels) for images in sets)
-
-
-def measure(data, seed=0):
-    "What SilverLining does to the data, and the score of a network that is trained on the copy."
-    job = make_job(data, seed)
-    cleaner, _ = SilverLining().search(job)
-    network = job.train(images=cleaned(cleaner, job.images, seed))
-    masked = cleaner.mask.float().mean().item()
-    return {"score": score(data, network), "masked": masked, "frequencies": len(cleaner.frequencies)}
-
-
 def suite(folder):
     "Every cue on every kind of image, with the score of the uncleaned images beside it."
+    runs = {"seeds": 1, "track": False, "store": folder / "work" / "mlruns"}
     for kind in KINDS:
         for cue in CUES:
-            data = load(kind, cue, folder)
-            uncleaned = score(data, make_job(data, 0).train())
-            yield {"kind": kind, "cue": cue, "uncleaned": uncleaned} | measure(data)
+            result = sl.mitigate(load(kind, cue, folder), "small-cnn", methods="erm,silverlining", **RECIPE, **runs)
+            aucs = result.runs.set_index("method").filter(regex="^(clean|skewed|counter|test)_auc$")
+            lowest = aucs.min(axis=1)
+            yield {"kind": kind, "cue": cue, "uncleaned": lowest["erm"], "score": lowest["silverlining"]}
 
 
 TABLES = [suite]

@@ -9,66 +9,83 @@ import signal
 import subprocess
 import sys
 import threading
-from dataclasses import replace
+import tomllib
 from itertools import product
 from pathlib import Path
 
 import pandas as pd
 import torch
-from measure import MEASURED
+from measure import MEASURED, write_csv
 from paper import row_of
 
 import shortcutloc as sl
-from shortcutloc.pages.files import write_file
-from shortcutloc.store.folders import Store
-from shortcutloc.studies.files import read_study
-from shortcutloc.studies.workers import Worker, do_job
 
 ROOT = Path(__file__).resolve().parents[1]
 TOY = {"data": "colored-mnist", "pretrained": False, "size": 32, "limit": 32, "test_limit": 24, "epochs": 1}
 
 
-def tests(work):
-    if not (passed := work / "tests-passed").exists():
-        if subprocess.run(
-            [sys.executable, "-m", "pytest", "tests/test_devices.py", "tests/test_gpu.py"], cwd=ROOT
-        ).returncode:
-            sys.exit("A test failed, so nothing is measured.")
-        passed.touch()
+def run_tests(work):
+    "Run the tests of devices, unless they have passed before. Exits if one fails."
+    passed = work / "tests-passed"
+    if passed.exists():
+        return
+    command = [sys.executable, "-m", "pytest", "tests/test_devices.py", "tests/test_gpu.py"]
+    if subprocess.run(command, cwd=ROOT).returncode:
+        sys.exit("A test failed, so nothing is measured.")
+    passed.touch()
 
 
 def benchmark(work, out, toy):
-    "Against the authors' scheme and literal Algorithm 1. A case is a piece."
-    size, batch_size = (16, 2) if toy else (224, 256)
-    files = []
+    "Write `bench.csv`: the trainer against the authors' scheme and literal Algorithm 1. Each case is kept as it ends."
+    models = ["small-cnn"] if toy else ["resnet18", "deit-ti"]
+    sizes = {"size": 16, "batch_size": 2, "rounds": 1} if toy else {"size": 224, "batch_size": 256, "rounds": 5}
     precisions = ["float32", "bf16"]
     if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
         precisions.remove("bf16")
-    for model, precision in product(["small-cnn"] if toy else ["resnet18", "deit-ti"], precisions):
-        files.append(file := work / f"bench-{model}-{precision}.csv")
+
+    tables = []
+    for model, precision in product(models, precisions):
+        file = work / f"bench-{model}-{precision}.csv"
         if not file.exists():
-            case = {"model": model, "size": size, "batch_size": batch_size, "precision": precision}
-            timing = sl.bench(**case, rounds=1 if toy else 5, whole_run=False, store=work / "mlruns", track=False)
-            write_file(file, timing.steps)
-        write_file(out / "bench.csv", pd.concat(map(pd.read_csv, files)))
+            case = {"model": model, "precision": precision} | sizes
+            write_csv(file, sl.bench(**case, whole_run=False, store=work / "mlruns", track=False).steps)
+        tables.append(pd.read_csv(file))
+        write_csv(out / "bench.csv", pd.concat(tables))
 
 
-def rows(work, out, toy):
-    "The first seed of every setting, then the second, and so on. Returns why some could not run."
-    jobs = read_study(ROOT / "studies" / "table5.toml").jobs
+def table_five(toy):
+    "The options of `localize` for each setting of `table5.toml`, and how many seeds each has."
+    study = tomllib.loads((ROOT / "studies" / "table5.toml").read_text())
+    grid = product(study["grid"]["data"], study["grid"]["model"])
+    settings = [study["settings"] | data | {"model": model} for data, model in grid]
     if toy:
-        jobs = [replace(job, setting=job.setting | TOY | {"digits": "built-in"}) for job in jobs[:2]]
-    worker, found, problems = Worker(Store.at(work / "mlruns"), "gpu", track=False), {}, set()
-    for job in sorted(jobs, key=lambda job: job.seed):
-        if is_new := worker.marker(job).ended != "finished":
-            do_job(worker, job)
-        if (marker := worker.marker(job)).ended != "finished":
-            problems.add(marker.error)
-        elif is_new or job.label not in found:
-            result = sl.load_result(marker.runs[0], worker.store.folder)
-            found[job.label] = row_of(result, job.setting["data"])
-            write_file(out / "rows.csv", pd.concat(found.values()).round(4))
+        return [settings[0] | TOY | {"digits": "built-in"}], 2
+    return settings, study["seeds"]
+
+
+def paper_rows(work, out, toy):
+    "Write `rows.csv`, from the first seed of every setting, then the second, and so on. Returns why some cannot run."
+    settings, seeds = table_five(toy)
+    store = work / "mlruns"
+    rows = {}
+    problems = set()
+    for seed, setting in product(range(seeds), settings):
+        try:
+            run_id = sl.localize(**setting, seeds=[seed], store=store, track=False).errors["run_id"].iloc[0]
+        except sl.InputError as error:
+            problems.add(str(error))
+            continue
+        all_seeds = sl.load_result(run_id, store)
+        rows[setting["data"], setting["model"]] = row_of(all_seeds, setting["data"])
+        write_csv(out / "rows.csv", pd.concat(rows.values()).round(4))
     return sorted(problems)
+
+
+def stop_after(minutes):
+    "Interrupt this process after so long, as Ctrl-C does."
+    timer = threading.Timer(60 * minutes, signal.raise_signal, [signal.SIGINT])
+    timer.daemon = True
+    timer.start()
 
 
 def main():
@@ -78,22 +95,23 @@ def main():
     given = parser.parse_args()
     if not given.toy and not torch.cuda.is_available():
         sys.exit("There is no CUDA device here. --toy FOLDER runs every piece on the CPU.")
-    work, out = (given.toy / "work", given.toy) if given.toy else (ROOT / "results" / "gpu", MEASURED / "gpu")
+    work = given.toy / "work" if given.toy else ROOT / "results" / "gpu"
+    out = given.toy or MEASURED / "gpu"
     work.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a process in the background starts with it ignored
     if given.minutes:
-        timer = threading.Timer(60 * given.minutes, signal.raise_signal, [signal.SIGINT])
-        timer.daemon = True
-        timer.start()
+        stop_after(given.minutes)
     try:
-        tests(work)
+        run_tests(work)
         benchmark(work, out, given.toy)
-        problems = rows(work, out, given.toy)
+        problems = paper_rows(work, out, given.toy)
     except KeyboardInterrupt:
         print("Stopped before the end. The same command goes on.")
-    else:
-        print(f"The tables are in {out}.")
-        sys.exit("\n".join(["Some rows are missing:", *problems]) if problems else 0)
+        return
+    print(f"The tables are in {out}.")
+    if problems:
+        sys.exit("\n".join(["Some rows are missing:", *problems]))
 
 
 if __name__ == "__main__":

@@ -1,116 +1,102 @@
-"""Does the work grow in step with the data? Each part is timed at a tenth and at full size, in CPU seconds.
+"""Does the work grow in step with the data? Each part is timed at a tenth and at full size, in processor seconds.
 
-    python studies/growth.py nbs/guides/measured/growth.csv PART [PART ...]
-
-PART is a key of `PARTS`. Its rows (work, size, seconds) replace those of the same work in the file.
+FOLDER needs no data.
 """
 
 import contextlib
+import shutil
 import sqlite3
-import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from unittest import mock
 from warnings import catch_warnings
 
 import numpy as np
-import pandas as pd
 import torch
+from PIL import Image
 
 import shortcutloc as sl
-from shortcutloc.common.files import link
-from shortcutloc.stats.estimates import resampled_errors
-from shortcutloc.stats.scores import error_scores
-from shortcutloc.store.folders import Store
 
 CLASSES = 1000
 
 
 def seconds(work, *arguments, **options):
+    "The processor time of one call."
     start = time.process_time()
     work(*arguments, **options)
     return round(time.process_time() - start, 2)
 
 
-def classes(size):
-    "`size` test images in 1,000 classes. The images and the network are tiny, so that the scoring is what counts."
+def many_classes(size, scratch):
+    "Seconds for `size` test images in 1,000 classes. They and the network are tiny, so the scoring is what counts."
     rng = np.random.default_rng(0)
-    labels, sites = np.arange(size) % CLASSES, rng.integers(2, size=size)
+    labels = np.arange(size) % CLASSES
+    sites = rng.integers(2, size=size)
     images = rng.integers(256, size=(size, 8, 8), dtype=np.uint8)
     network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, CLASSES))
-    yield "evaluate", seconds(sl.evaluate, {"test": (images, labels, sites)}, network, device="cpu")
-    yield "error and AUC", seconds(error_scores, rng.standard_normal((size, CLASSES), np.float32), labels)
-    wrong = (rng.random((22, size)) < 0.3).astype(float)
-    yield "balanced bootstrap of 22 networks", seconds(resampled_errors, wrong, np.arange(size), labels)
+    places = {"store": scratch / "mlruns", "cache": scratch / "cache", "track": False}
+    return {"evaluate": seconds(sl.evaluate, {"test": (images, labels, sites)}, network, device="cpu", **places)}
 
 
-class Listed(Exception):
-    "`load_data` has come to the decoding."
+def many_files(size, scratch):
+    "Seconds to list `size` files in 1,000 class folders, and to decode a fixed number of them."
+    image = scratch / "image.png"
+    Image.new("L", (8, 8)).save(image)
+    for number in range(size):
+        folder = scratch / "data" / f"class{number % CLASSES}"
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(image, folder / f"{number}.png")
+    limits = {"limit": CLASSES, "test_limit": CLASSES}
+    return {"listing files": seconds(sl.load_data, scratch / "data", cache=scratch / "cache", **limits)}
 
 
-def up_to_decoding(folder):
-    with mock.patch("shortcutloc.cues.skews.decode", side_effect=Listed) as decode, contextlib.suppress(Listed):
-        sl.load_data(folder)
-    decode.assert_called_once()
-
-
-def files(size):
-    "`size` files in 1,000 class folders: all that `load_data` does before it decodes them. So they can be empty."
-    with tempfile.TemporaryDirectory() as folder:
-        for label in range(CLASSES):
-            Path(folder, f"class{label}").mkdir()
-        for number in range(size):
-            Path(folder, f"class{number % CLASSES}", f"{number}.jpg").touch()
-        yield "listing files", seconds(up_to_decoding, folder)
-
-
-IDS = {"run_uuid", "run_id", "source_run_id", "model_id", "input_uuid", "source_id", "destination_id"}
+ID_COLUMNS = {"run_uuid", "run_id", "source_run_id", "model_id", "input_uuid", "source_id", "destination_id"}
 
 
 def multiply(store, count):
     "Turn a store of one run into one of `count`, by copying its folder's record and all its rows in MLflow's tables."
-    (run,) = store.runs()
+    (record,) = store.glob("runs/*/run.json")
     keys = [f"{number:016x}" for number in range(1, count)]
     for key in keys:
-        link(run.folder / "run.json", store.run(key).folder / "run.json")
-    with contextlib.closing(sqlite3.connect(store.database)) as database, database:
+        (store / "runs" / key).mkdir()
+        shutil.copy(record, store / "runs" / key)
+
+    with contextlib.closing(sqlite3.connect(store / "mlflow.db")) as database, database:
         database.execute("CREATE TEMP TABLE copies (mark)")
         database.executemany("INSERT INTO copies VALUES (?)", [(key,) for key in keys])
         for (table,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             columns = [row[1] for row in database.execute(f"PRAGMA table_info({table})")]
-            if IDS & set(columns):
-                values = [f'substr("{each}", 1, 16) || mark' if each in IDS else f'"{each}"' for each in columns]
+            if ID_COLUMNS & set(columns):  # a copy's ids end in its key
+                values = [f'substr("{name}", 1, 16) || mark' if name in ID_COLUMNS else f'"{name}"' for name in columns]
                 database.execute(f"INSERT INTO {table} SELECT {', '.join(values)} FROM {table}, copies")
         copied = "substr(run_uuid, 17) IN copies"
         database.execute(f"UPDATE tags SET value = substr(run_uuid, 17) WHERE key = 'shortcutloc.key' AND {copied}")
 
 
-def store(size):
-    "One tiny seed of the demo, with its 12 networks, in a store of `size` such runs. Then the same command again."
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None), catch_warnings(action="ignore"):
-        localize = partial(sl.localize, limit=96, test_limit=40, epochs=1, seeds=1, device="cpu", store=folder)
-        localize(lr=0.0123)
-        multiply(Store.at(folder), size)
-        rows = [("localize, new", seconds(localize)), ("localize, finished", seconds(localize))]
+def many_runs(size, scratch):
+    "Seconds for one tiny seed of the demo, with its 12 networks, in a store of `size` such runs. Then the same again."
+    localize = partial(sl.localize, limit=96, test_limit=40, epochs=1, seeds=1, device="cpu", store=scratch)
+    localize(lr=0.0123)  # any other setting
+    multiply(scratch, size)
+    return {"localize, new": seconds(localize), "localize, finished": seconds(localize)}
+
+
+def timed(part, size):
+    "A part's rows at one size."
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(None), catch_warnings(action="ignore"):
+        times = part(size, Path(scratch))
+    return [{"work": work, "size": size, "seconds": taken} for work, taken in times.items()]
+
+
+def tenfold(folder):
+    "Test images, files and stored runs, each at two sizes."
+    torch.set_num_threads(1)
+    rows = []
+    for part, full in {many_classes: 50_000, many_files: 200_000, many_runs: 1000}.items():
+        timed(part, full // 25)  # which pays for the imports
+        rows += timed(part, full // 10) + timed(part, full)
     return rows
 
 
-PARTS = {"classes": (classes, 50_000), "files": (files, 200_000), "store": (store, 1000)}
-
-
-def measure(part):
-    "The rows of one part. A small round comes first and is dropped, because it pays for the imports."
-    work, full = PARTS[part]
-    rounds = [[(name, size, taken) for name, taken in work(size)] for size in (full // 25, full // 10, full)]
-    return pd.DataFrame(rounds[1] + rounds[2], columns=["work", "size", "seconds"])
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    path, table = Path(sys.argv[1]), pd.concat(map(measure, sys.argv[2:]))
-    print(table.to_string(index=False))
-    if path.exists():
-        table = pd.concat([pd.read_csv(path).query("work not in @table.work"), table])
-    table.sort_values(["work", "size"]).to_csv(path, index=False)
+TABLES = [tenfold]

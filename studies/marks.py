@@ -5,26 +5,19 @@ FOLDER holds `busi/`, with `labels.csv` and the three `skewed-*.csv`. The table 
 """
 
 import os
-from dataclasses import fields
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from cases import work_in
 from PIL import Image, ImageDraw, ImageFont
 from plain import Training, features, fine_tune, with_weights
 from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 import shortcutloc as sl
-from shortcutloc.cues.cue import together
-from shortcutloc.cues.files import read_cue
-from shortcutloc.cues.kinds.mark import Mark
-from shortcutloc.cues.marks.examples import read_examples
-from shortcutloc.cues.marks.finding import detected_marks, find_marks
-from shortcutloc.cues.sample import searched_for_marks, training_sample
-from shortcutloc.cues.search import Asked, Search
-from shortcutloc.cues.swapping import swapped
-from shortcutloc.training.evaluation import predict
 
 SIZE = 128
 KINDS = ("calipers", "text")
@@ -33,7 +26,7 @@ TRAINING = Training(SIZE, epochs=5, batch_size=32)  # 40 steps on a skewed table
 
 def hidden(folder, name, *shown):
     "A table of BUSI without the labels of the marks, and the whole table."
-    (work := folder / "work").mkdir(exist_ok=True)
+    work = work_in(folder)
     truth = pd.read_csv(folder / "busi" / f"{name}.csv")
     truth["file"] = [os.path.relpath(folder / "busi" / file, work) for file in truth["file"]]
     table = work / f"marks-{name}{''.join(shown)}.csv"
@@ -46,40 +39,50 @@ def agreement(has, true):
     return {"precision": (has & true).sum() / max(has.sum(), 1), "recall": (has & true).sum() / true.sum()}
 
 
+def listed_marks(table, **options):
+    """Whether each image has each mark that an audit finds: a column for each, in the report's order.
+
+    The audit gets a model that answers at random, so it spends no time on what that relies on."""
+    classes = pd.read_csv(table)["label"].nunique()
+    torch.manual_seed(0)
+    untrained = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, classes))
+    with tempfile.TemporaryDirectory() as scratch:
+        found = sl.audit(table, untrained, size=64, images=False, track=False, store=Path(scratch, "mlruns"), **options)
+        found.save(Path(scratch, "audit"))
+        listed = Path(scratch, "audit", "cues.csv")
+        return pd.read_csv(listed).filter(regex=r"^mark \d$").astype(bool) if listed.exists() else pd.DataFrame()
+
+
 def best_marks(table, truth, kinds, seed=0, **options):
-    "For each true kind, the mark among the first three that fits it best, scored on all images."
-    sample = training_sample(sl.load_data(table, size=64, data_seed=seed, **options))
-    marks = [cue for cue in find_marks(Search(sample, Asked())) if len(cue.parts) == 1]
-    found = [mark.carriers(sample.images.source, np.arange(len(truth))) for mark in marks[:3]]
+    "For each true kind, a row on the mark among the first three that fits it best, scored on all images."
+    marks = listed_marks(table, data_seed=seed, **options)
+    first_three = marks.to_numpy().T[:3]
     for kind in kinds:
         true = truth[kind].to_numpy(bool)
-        overlaps = [(has & true).sum() / (has | true).sum() for has in found]
-        row = {"kind": kind, "seed": seed, "marks": len(marks), "precision": 0, "recall": 0}
-        if found:
+        overlaps = [(has & true).sum() / (has | true).sum() for has in first_three]
+        row = {"kind": kind, "seed": seed, "marks": marks.shape[1], "precision": 0, "recall": 0}
+        if overlaps:
             best = int(np.argmax(overlaps))
-            row |= {"rank": best + 1, "style": marks[best].style} | agreement(found[best], true)
+            row |= {"rank": best + 1} | agreement(first_three[best], true)
         yield row
 
 
 def unaided(folder):
     "The audit's search on all 780 scans, with three draws of its held-out fifth."
     table, truth = hidden(folder, "labels")
-    return [row for seed in range(3) for row in best_marks(table, truth, KINDS, seed, group="group")]
+    for seed in range(3):
+        yield from best_marks(table, truth, KINDS, seed, group="group")
 
 
 def examples(folder):
-    "Twenty draws of five scans that have each kind."
+    "Twenty draws of five scans that have each kind. The mark that they show is the report's first."
     table, truth = hidden(folder, "labels")
-    data = sl.load_data(table, size=64, group="group")
-    sample = training_sample(data)
-    images = sample.images[searched_for_marks(sample)]
     for kind in KINDS:
         true = truth[kind].to_numpy(bool)
         for draw in range(20):
             files = [table.parent / file for file in truth["file"][true].sample(5, random_state=draw)]
-            marks = detected_marks(images, read_examples(files, data.listing, images.source), sample.seed)
-            pointed = [mark.carriers(images.source, np.arange(len(truth))) for mark in marks if mark.pointed_at]
-            yield {"kind": kind, "draw": draw} | agreement(pointed[0] if pointed else np.zeros_like(true), true)
+            marks = listed_marks(table, group="group", examples=files)
+            yield {"kind": kind, "draw": draw} | agreement(marks["mark 1"].to_numpy(), true)
 
 
 def scored(state, test, folder):
@@ -94,66 +97,41 @@ def scored(state, test, folder):
     return areas | {"worst": groups.min(), "mean": groups.mean()}
 
 
+def repaired_states(folder, seed, cue, options):
+    "The weights of the original, of its repair with the `cue` and of one on the true groups, by name."
+    table, _ = hidden(folder, f"skewed-{seed}")
+    with_groups, _ = hidden(folder, f"skewed-{seed}", "marked")
+    results = {
+        "repaired": sl.repair(table, "resnet18", skew=cue, **options),
+        "true groups": sl.repair(with_groups, "resnet18", attribute="marked", **options),
+    }
+    states = {"original": torch.load(options["weights"])}
+    for name, result in results.items():
+        out = table.with_name(f"repair-busi-{seed}-{name}")
+        result.save(out)
+        states[name] = states["original"] if result.model is None else load_file(out / "model/model.safetensors")
+    return states
+
+
 def repairs(folder):
     "On each skewed table: a plain model, its audit, the repair that the audit advises, and one on the true groups."
     for seed in range(3):
         table, truth = hidden(folder, f"skewed-{seed}")
-        if not (weights := table.with_name(f"busi-{seed}.pth")).exists():
+        weights = table.with_name(f"busi-{seed}.pth")
+        if not weights.exists():
             fine_tune(table, TRAINING, seed, weights)
-        given = {"weights": weights, "size": SIZE, "group": "group", "track": False, "store": table.parent / "mlruns"}
-        found = sl.audit(table, "resnet18", **given)
-        found.save(out := table.with_name(f"audit-busi-{seed}"))
+        options = {"weights": weights, "size": SIZE, "group": "group", "track": False, "store": table.parent / "mlruns"}
+        found = sl.audit(table, "resnet18", **options)
+        out = table.with_name(f"audit-busi-{seed}")
+        found.save(out)
+
         first = found.findings.query("kind != 'leak'").iloc[0]
-        given["drop_copies"] = bool((out / "copies.csv").exists())
-        told = hidden(folder, f"skewed-{seed}", "marked")[0]
-        skew = out / first["skew"] if (out / first["skew"]).exists() else first["skew"]
-        repaired = {
-            "repaired": sl.repair(table, "resnet18", skew=skew, **given),
-            "true groups": sl.repair(told, "resnet18", attribute="marked", **given),
-        }
-        states = {"original": torch.load(weights)}
-        for name, result in repaired.items():
-            result.save(out := table.with_name(f"repair-busi-{seed}-{name}"))
-            states[name] = states["original"] if result.model is None else load_file(out / "model/model.safetensors")
-        for name, state in states.items():
+        cue = out / first["skew"] if (out / first["skew"]).exists() else first["skew"]
+        options["drop_copies"] = (out / "copies.csv").exists()
+        for name, state in repaired_states(folder, seed, cue, options).items():
             row = {"seed": seed, "first": first["cue"], "network": name} | dict(first.filter(like="effect"))
             row["relied"] = "relies on mark" in found.verdict
             yield row | scored(state, truth.query("split == 'test'"), folder)
-
-
-def tissue(folder):
-    """Tracing takes some bright tissue along with a mark. Does that alone turn answers? It needs the table `repairs`.
-
-    The test split's unmarked cancers get the marks of benign scans, or else what is traced in the same patches of
-    benign scans that have no mark."""
-    for seed in range(3):
-        table, truth = hidden(folder, f"skewed-{seed}")
-        data = sl.load_data(table, size=SIZE, group="group")
-        cue = read_cue(table.with_name(f"audit-busi-{seed}") / "cues" / "marks.safetensors")
-        test = data.test.clean
-        has = cue.carriers(test.source, test.rows)
-        plain = ~has & ~truth["marked"].to_numpy(bool)[test.rows]
-        cancers = test[np.tile(np.flatnonzero(plain & (test.labels == 1)), 4)]
-        marked, unmarked = (
-            test[np.resize(np.flatnonzero(among & (test.labels == 0)), len(cancers))] for among in (has, plain)
-        )
-        lent_by = np.arange(len(truth))
-        lent_by[unmarked.rows] = marked.rows
-
-        class Displaced(Mark):
-            revision = f"displaced {seed}"
-
-            def odds(self, source, rows, lent_by=lent_by):
-                return super().odds(source, lent_by[rows])
-
-        displaced = together([Displaced(*(getattr(part, each.name) for each in fields(part))) for part in cue.parts])
-        model = sl.load_model("resnet18", 2, weights=table.with_name(f"busi-{seed}.pth"), size=SIZE)
-        for name, (edit, sources) in {"marks": (cue, marked), "tissue": (displaced, unmarked)}.items():
-            without, given = (
-                (predict(model, swapped(cancers, edit, sources, np.full(len(cancers), gives))).argmax(1) == 1).mean()
-                for gives in (False, True)
-            )
-            yield {"seed": seed, "put_on": name, "cancers": len(cancers) // 4, "without": without, "with": given}
 
 
 def cross(pen, x, y, side, rng):
@@ -179,7 +157,8 @@ def ruler(pen, x, y, side, rng):
 
 def ink(pen, x, y, side, rng):
     "A thick purple arc."
-    radius, start = side * rng.uniform(0.12, 0.22), rng.uniform(0, 360)
+    radius = side * rng.uniform(0.12, 0.22)
+    start = rng.uniform(0, 360)
     box = [x - radius, y - radius, x + radius, y + radius]
     pen.arc(box, start, start + rng.uniform(90, 200), (110, 40, 150), max(2, side // 45))
 
@@ -188,6 +167,11 @@ def letters(pen, x, y, side, rng):
     "White, and other ones in each image."
     text = "".join(rng.choice(list("ABCDEFGHKLMNPRSTU0123456789"), rng.integers(4, 8)))
     pen.text((0.6 * x, y), text, (255, 255, 255), ImageFont.load_default(side * rng.uniform(0.055, 0.08)))
+
+
+def watermark(pen, x, y, side, rng):
+    "One word in white, at a quarter of full strength."
+    pen.text((0.6 * x, y), "SAMPLE", (255, 255, 255, 64), ImageFont.load_default(side * 0.12))
 
 
 def with_marks(rows, out, shares, seed=0):
@@ -202,10 +186,16 @@ def with_marks(rows, out, shares, seed=0):
         image = Image.open(file).convert("RGB")
         for draw in shares:
             if truth[draw.__name__][number]:
-                draw(ImageDraw.Draw(image), *(rng.uniform(0.2, 0.8, 2) * image.size), min(image.size), rng)
+                draw(ImageDraw.Draw(image, "RGBA"), *(rng.uniform(0.2, 0.8, 2) * image.size), min(image.size), rng)
         image.save(out / f"{number}.png")
     rows.assign(file=[f"{number}.png" for number in range(len(rows))]).to_csv(out / "labels.csv", index=False)
     return out / "labels.csv", truth
+
+
+def some_images(folder, name, seed):
+    "A table of 400 of a data set's images, with classes that mean nothing."
+    files = np.random.default_rng(seed).permutation(sorted((folder / name).rglob("*.jpg")))[:400]
+    return pd.DataFrame({"file": files, "label": np.arange(400) % 2})
 
 
 def drawn(folder):
@@ -217,11 +207,21 @@ def drawn(folder):
         ("brain-mri", {cross: 0.7}),
     ]
     for number, (name, shares) in enumerate(cases):
-        files = np.random.default_rng(number).permutation(sorted((folder / name).rglob("*.jpg")))[:400]
-        rows = pd.DataFrame({"file": files, "label": np.arange(400) % 2})
-        table, truth = with_marks(rows, folder / "work" / f"drawn-{number}", shares)
+        table, truth = with_marks(some_images(folder, name, number), folder / "work" / f"drawn-{number}", shares)
         for row in best_marks(table, truth, truth.columns):
             yield {"data": name, "share": truth[row["kind"]].mean()} | row
+
+
+def faint(folder):
+    "A faint watermark on a fifth of 400 birds: unaided, and from five draws of five examples."
+    table, truth = with_marks(some_images(folder, "waterbirds", 4), folder / "work" / "faint", {watermark: 0.2})
+    (row,) = best_marks(table, truth, ["watermark"])
+    yield {"examples": 0, "precision": row["precision"], "recall": row["recall"]}
+    true = truth["watermark"]
+    for draw in range(5):
+        files = [table.parent / f"{number}.png" for number in true[true].sample(5, random_state=draw).index]
+        marks = listed_marks(table, examples=files)
+        yield {"examples": 5} | agreement(marks["mark 1"].to_numpy(), true.to_numpy())
 
 
 def unmarked_scans(folder):
@@ -261,4 +261,4 @@ def alike(folder):
         yield {"seed": seed} | row | {"true_effect": true_effect(weights, scans, crossed)}
 
 
-TABLES = [unaided, examples, repairs, tissue, drawn, alike]
+TABLES = [unaided, examples, repairs, drawn, faint, alike]

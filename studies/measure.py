@@ -25,11 +25,13 @@ SCRIPTS = [
     "planted_audits",
     "planted_repairs",
     "cleaning_suite",
+    "tracing",
+    "growth",
 ]
 
 
 def all_tables() -> dict[str, Callable]:
-    "By name, the function of each table. It takes the folder, and gives rows or a dict of tables."
+    "By name, the function of each table. It takes the folder, and gives rows."
     tables = {}
     for script in SCRIPTS:
         for make in importlib.import_module(script).TABLES:
@@ -37,14 +39,12 @@ def all_tables() -> dict[str, Callable]:
     return tables
 
 
-def write_table(name: str, rows) -> None:
-    "Write the table whole or not at all."
-    path = MEASURED / f"{name}.csv"
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    "Write the file whole or not at all."
     path.parent.mkdir(exist_ok=True)
     unfinished = path.with_suffix(".part")
-    pd.DataFrame(rows).round(4).to_csv(unfinished, index=False)
+    table.to_csv(unfinished, index=False)
     unfinished.replace(path)
-    print("Wrote", path, flush=True)
 
 
 def main(arguments: list[str]) -> None:
@@ -56,12 +56,10 @@ def main(arguments: list[str]) -> None:
             print(f"{name:28}{make.__doc__.splitlines()[0]}")
         sys.exit(2 if arguments else 0)
     for name in names:
-        found = tables[name](Path(arguments[0]).resolve())
-        if isinstance(found, dict):
-            for part, rows in found.items():
-                write_table(f"{name}-{part}", rows)
-        else:
-            write_table(name, found)
+        rows = tables[name](Path(arguments[0]).resolve())
+        path = MEASURED / f"{name}.csv"
+        write_csv(path, pd.DataFrame(rows).round(4))
+        print("Wrote", path, flush=True)
 
 
 if __name__ == "__main__":

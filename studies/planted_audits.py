@@ -1,4 +1,4 @@
-"""The measurements of `audit` and `--skew found` on the results page.
+"""The measurements of `audit` on planted cues, on the results page and the speed page.
 
 FOLDER holds what the table needs of: `pneumoniamnist-subset.npz` (the MedMNIST layout), `nih-xrays.npz` (`images`,
 `labels` and `patients`), `cifar10/` (parquet files) and `kvasir-seg.zip` (`images/` and `masks/`).
@@ -6,6 +6,7 @@ FOLDER holds what the table needs of: `pneumoniamnist-subset.npz` (the MedMNIST 
 
 import contextlib
 import io
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -17,15 +18,10 @@ import numpy as np
 import pandas as pd
 import psutil
 import torch
+from cases import work_in
 from PIL import Image
 
 import shortcutloc as sl
-from shortcutloc.cues.finding import relied_on
-from shortcutloc.cues.measuring import swap_findings
-from shortcutloc.cues.sample import draw_sample
-from shortcutloc.cues.search import start_search
-from shortcutloc.data.kept import cache_folder
-from shortcutloc.training.evaluation import predict
 
 SEEDS = range(3)
 XRAYS = "pneumoniamnist-subset.npz"
@@ -42,30 +38,41 @@ def logo(image, attribute):
     "A half-transparent cross in the upper right corner: upright or slanted."
     side = image.shape[-1] // 4
     middle = (torch.arange(side) == side // 2).float()
-    cross = (
-        torch.maximum(torch.eye(side), torch.eye(side).flip(0)) if attribute else torch.maximum(middle, middle[:, None])
-    )
+    if attribute:
+        cross = torch.maximum(torch.eye(side), torch.eye(side).flip(0))
+    else:
+        cross = torch.maximum(middle, middle[:, None])
     image[:, :side, -side:] += 0.6 * cross * (1 - image[:, :side, -side:])
     return image
 
 
 def sepia(image, attribute):
+    "A brown tint on one class."
     return image * torch.tensor([1, 0.9, 0.7])[:, None, None] ** attribute
 
 
 def dimmed(image, attribute):
+    "One class is darker."
     return image * 0.7**attribute
 
 
 def speckle(image, attribute, rng):
+    "Even noise on one class."
     return (image + torch.from_numpy(rng.uniform(-0.1, 0.1, image.shape) * attribute)).clamp(0, 1)
 
 
-KINDS = {"marker": "region", "watermark": "region", "tint": "palette", "brightness": "palette", "noise": "grain"}
-LATER_CUES = dict(zip(KINDS, [stamp, logo, sepia, dimmed, speckle]))
+CUES = {  # the skew that paints each, and the kind of finding that is right for it
+    "none": ("none", "nothing"),
+    "marker": (stamp, "region"),
+    "watermark": (logo, "region"),
+    "tint": (sepia, "palette"),
+    "brightness": (dimmed, "palette"),
+    "noise": (speckle, "grain"),
+}
 
 
 def first_data(folder):
+    "The options of the data sets on which the audit's thresholds were fixed, by name."
     nih = np.load(folder / "nih-xrays.npz")
     return {
         "X-rays": {"data": folder / XRAYS},
@@ -75,51 +82,39 @@ def first_data(folder):
 
 
 def kvasir(folder):
-    "Frames at 64 px, in two classes: a polyp of more or of less than the median area."
+    "Frames at 64 px, and their classes: a polyp of more or of less than the median area."
     with zipfile.ZipFile(folder / "kvasir-seg.zip") as archive:
+
+        def read(name):
+            return Image.open(io.BytesIO(archive.read(name))).convert("RGB").resize((64, 64))
+
         names = sorted(name for name in archive.namelist() if "/images/" in name and name.endswith(".jpg"))
-        images, masks = (
-            np.stack(
-                [
-                    Image.open(io.BytesIO(archive.read(n.replace("images", kind)))).convert("RGB").resize((64, 64))
-                    for n in names
-                ]
-            )
-            for kind in ("images", "masks")
-        )
+        images = np.stack([read(name) for name in names])
+        masks = np.stack([read(name.replace("images", "masks")) for name in names])
     areas = masks.mean((1, 2, 3))
     return images, (areas > np.median(areas)).astype(int)
 
 
-def planted(name, options, cue, skew, seed):
-    "An audit's swaps, with the cue on 95% of the images. It is learned if most counter-shortcut images are then wrong."
-    data = sl.load_data(**options, skew=skew, clean_cue="none", frequency=0.95, digits="built-in", data_seed=seed)
-    result = start_search(draw_sample(data.train.skewed, data.train.clusters, seed))
-    findings = swap_findings(result)
-    row = {"data": name, "cue": cue, "seed": seed}
-    row["decides"] = next((each.cue.kind for each in findings if each.decides), "nothing")
-    row["found"] = next((each.cue.kind for each in relied_on(findings)), "nothing")
-    row |= {each.cue.kind: each.flip_rate.mean for each in findings}
-    if data.paired and result.trials:
-        right = predict(result.trials.network, data.test.counter).argmax(1) == data.test.counter.labels
-        row |= {"counter_accuracy": right.mean(), "learned": right.mean() < 0.5}
-    kind = KINDS.get(cue, "nothing")
-    return row | {"right": row["found"] == kind, "decides_right": row["decides"] == kind}
-
-
-def detection(sets, cues):
-    cases = [(name, options, *cue) for name, options in sets.items() for cue in {"none": "none", **cues}.items()]
-    return [planted(*case, seed) for case in cases for seed in SEEDS]
+def first_part(findings):
+    "The kind of the first finding that is a part of the image, or `nothing`."
+    parts = findings[findings["flagged"] & findings["skew"].notna() & findings["comes_with"].isna()]
+    return next(iter(parts["kind"]), "nothing")
 
 
 def held_out(folder):
-    "Five planted cues, on other data than the thresholds were fixed on."
+    "Five planted cues on 95% of the images, on other data than the thresholds were fixed on."
     sets = {"Kvasir": {"data": kvasir(folder)}, "digits 3 and 5": {"data": "colored-mnist", "classes": "3,5"}}
-    return detection(sets, LATER_CUES)
+    pairs = {"clean_cue": "none", "frequency": 0.95, "digits": "built-in"}
+    runs = {"images": False, "track": False, "store": work_in(folder) / "mlruns"}
+    for name, cue, seed in itertools.product(sets, CUES, SEEDS):
+        skew, kind = CUES[cue]
+        found = first_part(sl.audit(**sets[name], skew=skew, data_seed=seed, **pairs, **runs).findings)
+        print(name, cue, seed, found, flush=True)
+        yield {"data": name, "cue": cue, "seed": seed, "found": found, "right": found == kind}
 
 
 def write_table(out, images, labels, **columns):
-    "PNG files and their table."
+    "Write the images as PNG files. Returns the path of their table."
     names = [f"{number}.png" for number in range(len(images))]
     for name, image in zip(names, images):
         Image.fromarray(image).save(out / name)
@@ -128,13 +123,17 @@ def write_table(out, images, labels, **columns):
 
 
 def images_of(options):
+    "A data set's skewed training images (N, H, W, 3) as bytes, and their labels."
     images = sl.load_data(**options).train.skewed
     return images.pixels().mul(255).round().byte().permute(0, 2, 3, 1).numpy(), images.labels
 
 
 def shuffled(folder):
     "Whole audits of 250 files with shuffled labels, half of them with a marker, and all with two columns."
-    sets, rows = [images_of(o | {"skew": skew}) for o in first_data(folder).values() for skew in ("none", "marker")], []
+    sets = []
+    for options in first_data(folder).values():
+        sets += [images_of(options | {"skew": skew}) for skew in ("none", "marker")]
+    rows = []
     for number in range(100):
         rng = np.random.default_rng(number)
         images, labels = sets[number % len(sets)]
@@ -150,7 +149,8 @@ def shuffled(folder):
 
 def peak_memory(command):
     "The most memory of its own that a command takes. Pages of files are left out, since the system can take them back."
-    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    peak = 0
     while process.poll() is None:
         time.sleep(0.02)
         with contextlib.suppress(psutil.Error):
@@ -168,20 +168,19 @@ def write_mosaics(out, images, labels, count):
     for name, four in zip(names, picks):
         Image.fromarray(np.vstack([np.hstack(images[row]) for row in four])).save(out / name)
     splits = np.where(np.arange(count) < 1000, "test", "train")
-    pd.DataFrame({"file": names, "label": labels[picks[:, 0, 0]], "split": splits}).to_csv(
-        out / "labels.csv", index=False
-    )
+    table = pd.DataFrame({"file": names, "label": labels[picks[:, 0, 0]], "split": splits})
+    table.to_csv(out / "labels.csv", index=False)
     return out / "labels.csv"
 
 
 def cost(folder):
-    "The command on files of 64 px. The cache holds nothing but the encoders' weights."
+    "The command on files of 64 px. The cache is empty, and the encoders' weights do not count in its size."
     images, labels = images_of({"data": folder / "cifar10", "classes": "airplane,horse", "skew": "none"})
     for count in (20_000, 200_000):
         with tempfile.TemporaryDirectory() as name:
-            table = write_mosaics(out := Path(name), images, labels, count)
-            (cache := out / "cache").mkdir()
-            (cache / "encoder").symlink_to(cache_folder() / "encoder")
+            out = Path(name)
+            table = write_mosaics(out, images, labels, count)
+            cache = out / "cache"
             places = ["--cache", cache, "--store", out / "store", "--out", out / "audit"]
             peak = peak_memory([sys.executable, "-m", "shortcutloc", "audit", table, *places])
             row = {"images": count, "memory_gb": peak / 1e9}

@@ -12,14 +12,15 @@ import shortcutloc as sl
 
 
 def cases(folder):
+    "The options of each data set, by name."
     cifar = {"data": "cifar10", "root": folder / "cifar10", "digits": "built-in", "size": 32, "augment": "none"}
     return {"Coloured MNIST": {}, "CIFAR-10, watermark": cifar | {"limit": 5000, "test_limit": 2000}}
 
 
 def localized(data, seed):
-    errors = sl.localize(
-        data, seeds=[seed], sets=[], epochs=4 if data.settings.data == "colored-mnist" else None, track=False
-    ).errors
+    "The errors of both anchors, by anchor and shared set."
+    epochs = 4 if data.settings.data == "colored-mnist" else None
+    errors = sl.localize(data, seeds=[seed], sets=[], epochs=epochs, track=False).errors
     return errors.set_index(["anchor", "shared"])
 
 
@@ -32,6 +33,7 @@ def repaired(data, errors, seed):
 
 
 def arrays(images):
+    "The images (N, H, W, 3) as bytes, and their labels."
     return images.pixels().mul(255).round().byte().permute(0, 2, 3, 1).numpy(), images.labels
 
 
@@ -48,8 +50,10 @@ def close(data, seed):
 
 def closing(folder):
     "How much of the gap `repair` closes on coloured MNIST and on a CIFAR-10 watermark."
-    data = {name: sl.load_data(**options) for name, options in cases(folder).items()}
-    return [{"data": name, "seed": seed} | close(each, seed) for name, each in data.items() for seed in range(3)]
+    for name, options in cases(folder).items():
+        data = sl.load_data(**options)
+        for seed in range(3):
+            yield {"data": name, "seed": seed} | close(data, seed)
 
 
 TABLES = [closing]

@@ -13,7 +13,10 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-FRAME, SIDES, SIZE, TRIES = 352, (130, 200), 96, 200
+FRAME = 352  # pixels, to which a frame is squashed
+SIDES = (130, 200)  # of a square that is cut from it: room for a polyp, and for a square beside one
+SIZE = 96  # of a written crop
+TRIES = 200  # random squares in each frame
 
 
 def frames(folder):

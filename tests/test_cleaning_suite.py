@@ -12,7 +12,12 @@ import shortcutloc as sl
 from shortcutloc.cues.stamps import stamps
 from shortcutloc.methods.jobs import Job
 from shortcutloc.methods.silverlining import search as silverlining
-from shortcutloc.methods.silverlining.search import SilverLining, describe
+from shortcutloc.methods.silverlining.search import SilverLining, cleaned, describe
+from shortcutloc.models.architectures import small_cnn
+from shortcutloc.stats.scores import auc
+from shortcutloc.training.evaluation import predict
+from shortcutloc.training.hardware import seeded
+from shortcutloc.training.recipes import Recipe
 
 ROOT = Path(__file__).parents[1]
 SUITE = runpy.run_path(str(ROOT / "studies" / "cleaning_suite.py"))
@@ -20,15 +25,28 @@ LOWEST_SCORE = 0.82  # halfway between the best uncleaned score and the worst cl
 MOST_MASKED = {"marker": 0.2, "brightness": 0, "both": 0.2, "overlay": 0.2, "none": 0}
 
 
+def new_network():
+    with seeded(0, "network"):
+        return small_cnn(2)
+
+
+def lowest_auc(network, data):
+    return min(auc(predict(network, images), images.labels) for images in data.test_sets.values())
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("cue", SUITE["CUES"])
 @pytest.mark.parametrize("kind", SUITE["KINDS"])
 def test_a_network_trained_on_the_copy_does_not_rely_on_the_cue(request, kind, cue):
     folder = None if kind == "flat ground" else request.getfixturevalue("samples")
-    found = SUITE["measure"](SUITE["load"](kind, cue, folder))
-    assert found["score"] >= LOWEST_SCORE and found["masked"] <= MOST_MASKED[cue]
+    data = SUITE["load"](kind, cue, folder)
+    job = Job(data.train.skewed, 2, new_network, Recipe(**SUITE["RECIPE"]))
+    cleaner, _ = SilverLining().search(job)
+    network = job.train(images=cleaned(cleaner, job.images, job.seed))
+    assert lowest_auc(network, data) >= LOWEST_SCORE
+    assert cleaner.mask.float().mean() <= MOST_MASKED[cue]
     if kind != "X-rays" or cue not in ("marker", "overlay"):  # real lungs lie close to the spectral threshold
-        assert (found["frequencies"] > 0) == (cue in ("brightness", "both"))
+        assert (len(cleaner.frequencies) > 0) == (cue in ("brightness", "both"))
 
 
 def test_the_measured_uncleaned_scores_would_fail():

@@ -239,6 +239,17 @@ def test_a_download_of_a_pinned_revision_fails_once_in_a_command_and_says_why(la
     assert len(tried) == 2
 
 
+@pytest.mark.parametrize("flaw", [99, 29], ids=["a missing image", "a row listed twice"])
+def test_a_row_counter_is_not_taken_for_ids_that_have_a_flaw(flaw):
+    for number in range(30):
+        write_image(Path("numbered", f"{number}.png"))
+    ids = np.arange(30)[::-1]
+    ids[2] = flaw
+    table = write_table("numbered/labels.csv", row=range(30), scan=ids, label=np.where(ids % 2, "odd", "even"))
+    with pytest.raises(sl.InputError, match="More than one column could hold the file: row.*scan"):
+        sl.load_data(table)
+
+
 def test_the_gpu_script_needs_neither_bf16_nor_an_alarm_signal(tmp_path, monkeypatch):
     def bench(precision, **_):
         asked.append(precision)
@@ -247,14 +258,13 @@ def test_the_gpu_script_needs_neither_bf16_nor_an_alarm_signal(tmp_path, monkeyp
     asked = []
     monkeypatch.syspath_prepend(ROOT / "studies")
     main = runpy.run_path(ROOT / "studies" / "gpu.py")["main"]
-    main.__globals__.update(tests=lambda work: None, rows=lambda *_: [])
+    main.__globals__.update(run_tests=lambda work: None, paper_rows=lambda *_: [])
     monkeypatch.setattr(sl, "bench", bench)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     monkeypatch.delattr(signal, "SIGALRM")
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--toy", str(tmp_path)])
-    with pytest.raises(SystemExit, match="0"):
-        main()
+    main()
     assert asked == ["float32"]
 
 

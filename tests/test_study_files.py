@@ -1,5 +1,6 @@
 """The files in `studies/` start, and `make gpu` runs to its end."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -30,6 +31,20 @@ def test_the_first_job_of_a_study_file_finishes_at_a_small_size(name, tmp_path):
         setting |= {"blocks": "1"}
     do_job(worker := Worker(Store.at(), "test", track=False), job := replace(job, setting=setting))
     assert worker.marker(job).ended == "finished", worker.marker(job).traceback
+
+
+def test_one_command_lists_every_measured_table():
+    listing = subprocess.run([sys.executable, ROOT / "studies/measure.py"], capture_output=True, text=True, check=True)
+    listed = set(re.findall(r"^(\w+/\w+) ", listing.stdout, re.MULTILINE))
+    tables = {f"{path.parent.name}/{path.stem}" for path in ROOT.glob("nbs/guides/measured/*/*.csv")}
+    assert listed == {name for name in tables if not name.startswith("gpu/")}
+
+
+def test_only_two_scripts_import_the_inside_of_the_package():
+    "Their first lines say why."
+    inside = re.compile(r"^\s*(from|import) shortcutloc\.", re.MULTILINE)
+    scripts = {path.name for path in ROOT.glob("studies/*.py") if inside.search(path.read_text())}
+    assert scripts == {"paper.py", "tracing.py"}
 
 
 def test_make_gpu_stops_goes_on_and_writes_its_tables_at_toy_size(tmp_path):

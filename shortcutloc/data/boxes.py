@@ -104,7 +104,9 @@ CLASSES = ["no object", "object"]
 def box_listing(
     boxes: dict[Path, list[Box]], splits: Mapping[Path, str | None], root: Path, notes: list[str]
 ) -> Listing:
-    "The listing of images with their `boxes`. Raises `InputError` unless every image has a split, or none has."
+    """The listing of images with their `boxes`. An image's class is whether it has any, so that pairs can be made.
+
+    `splits` is empty, or has every image. Raises `InputError` if it gives some a split and others None."""
     labels = [CLASSES[1] if own else CLASSES[0] for own in boxes.values()]
     table = pd.DataFrame({"label": labels, "boxes": list(boxes.values())})
     if any(splits.values()):

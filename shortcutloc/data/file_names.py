@@ -148,29 +148,41 @@ def find_files(names: pd.Series, root: Path, endings: Callable[[], Endings], not
     _check_one_name_each(sought_keys, sought_paths, root)
     return [paths[0] for paths in found]
 
+# %% ../../nbs/api/data/file_names.ipynb #97b3d689
+_PROBED_ROWS = 20  # at the top of a column
+_NEARLY_ALL = 0.9  # of a column's cells. A row that is listed twice must not rule its ids out
+
+
+def _is_distinct(cells: pd.Series) -> bool:
+    "Whether the cells differ from each other as ids do: all of the first ones, or nearly all in the column."
+    return bool(cells[:_PROBED_ROWS].is_unique or cells.nunique() >= _NEARLY_ALL * len(cells))
+
 # %% ../../nbs/api/data/file_names.ipynb #c9ca57db
-def _id_columns(heads: Mapping[str, list[str]], root: Path, endings: Callable[[], Endings]) -> list[str]:
-    "The columns whose first cells, their `heads`, all name images that are there, or else all name files."
-    unique = [name for name, cells in heads.items() if len(set(cells)) == len(cells)]
-    ids = []
-    for name, cells in heads.items():
-        like_labels = name not in unique and all(cell.isdecimal() for cell in cells)  # numbers that repeat
-        if not like_labels and all(_fold(cell) in endings() for cell in cells):
-            ids.append(name)
-    unique_ids = [name for name in ids if name in unique]
-    files = [name for name, cells in heads.items() if all(os.path.isfile(root / cell) for cell in cells)]
-    return unique_ids or ids or files
+def _id_columns(table: pd.DataFrame, root: Path, endings: Callable[[], Endings]) -> list[str]:
+    """The columns that could name the images, where none has their extensions.
+
+    Those are the ones of the first sort that there is: distinct ids, ids that repeat, or the paths of any files."""
+    distinct_ids = []
+    repeated_ids = []
+    paths = []
+    for name, cells in table.items():
+        first = cells[:_PROBED_ROWS].tolist()
+        mostly_images = sum(_fold(cell) in endings() for cell in first) > len(first) / 2
+        if mostly_images and _is_distinct(cells):
+            distinct_ids.append(name)
+        elif mostly_images and not all(cell.isdecimal() for cell in first):  # numbers that repeat are labels
+            repeated_ids.append(name)
+        elif all(os.path.isfile(root / cell) for cell in first):
+            paths.append(name)
+    return distinct_ids or repeated_ids or paths
 
 # %% ../../nbs/api/data/file_names.ipynb #737b0866
-_PROBED_ROWS = 20  # at the top of a column, by which it is judged
-
-
 def file_column(sheet: Sheet, given: str | None, root: Path, endings: Callable[[], Endings]) -> str:
     "The name of the column that names the images. Of several that could, one with a usual name comes first."
     heads = {name: cells[:_PROBED_ROWS].tolist() for name, cells in sheet.cells.items()}
     fitting = [name for name, cells in heads.items() if any(Path(cell).suffix.lower() in EXTENSIONS for cell in cells)]
     if not fitting and not given:
-        fitting = _id_columns(heads, root, endings)
+        fitting = _id_columns(sheet.cells, root, endings)
     candidates = [name.casefold() for name in fitting]
     usual = [name for name in candidates if name in FILE_NAMES]
     column = find_column(sheet.cells.columns, given, usual or candidates, "file")

@@ -294,9 +294,10 @@ def main_blocks(shares: BlockShares) -> BlockVerdict:
 
 # %% ../../nbs/api/stats/shares.ipynb #806cbeab
 def leading_block(shares: BlockShares) -> BlockVerdict:
-    """The block that does most when it is taken alone.
+    """The verdict on which single block has the largest share of the gap, among the blocks that have a share.
 
-    `SHOWN` names one that is shown to do more than each of the others. `SMALL` says that none reaches half the gap."""
+    `SHOWN` names one whose share is shown to be larger than each other's, however small it is. Failing that, `SMALL`
+    says that none reaches half the gap, and names the one that could come nearest. `UNSURE` names the largest."""
     by_share, by_high = _rankings(shares)
     best, *others = by_share
     values, replicates, least = shares.relative
@@ -304,7 +305,9 @@ def leading_block(shares: BlockShares) -> BlockVerdict:
     lead_replicates = replicates[..., [best]] - replicates[..., others]
     leads = from_replicates(lead_values, lead_replicates, least)
     share = shares.joint([best])
-    if others and _blocks_differ(shares) and (leads.low > 0).all() and share.bounds()[0] > 0:
+    # The best was picked among several, so its leads count only if the blocks are shown to differ at all.
+    beats_the_others = bool(others) and _blocks_differ(shares) and (leads.low > 0).all()
+    if beats_the_others and share.bounds()[0] > 0:
         return BlockVerdict(Outcome.SHOWN, [best], share)
     highest = shares.joint(by_high[:1])
     if highest.bounds()[1] < HALF:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..common.cards import VERSION_1, VERSION_2
 from ..common.hashing import digest
-from ..common.messages import flag
+from ..common.messages import counted, flag
 from ..common.network_id import NetworkId
 from ..common.settings import Settings
 
@@ -106,20 +106,29 @@ def validated_key(key: str, scores: Mapping[str, float]) -> str:
 
 # %% ../../nbs/api/store/migrations.ipynb #372fefed
 def shared_test_set(
-    predictions: Sequence[Mapping[str, np.ndarray]], by_group: bool, only_sampled: bool
+    predictions: Sequence[Mapping[str, np.ndarray]],  # The stored arrays of each run of one setting
+    by_group: bool,  # Whether the score is the worst group's, which needs the attributes
+    only_sampled: bool,  # Whether the pairs were sampled, and release 0.1 so left some test images out
 ) -> tuple[dict[str, np.ndarray] | None, list[str]]:
-    "The labels, attributes and clusters of some runs' test set, or None if it lacks what is needed, and warnings."
+    """The arrays that describe the runs' test set, or None if they lack what is needed, and warnings.
+
+    All runs of a setting share their test set, so the arrays are those of the first run that kept the attributes, or
+    else of the first. Each test set has its images' clusters there, as `NAME_units`."""
     complete = [arrays for arrays in predictions if "attributes" in arrays]
     remedy = f"Train them again in another {flag('store')}."
     if by_group and not complete:
         return None, [f"These runs of release 0.1 kept too little for intervals. {remedy}"]
-    test = complete[0] if complete else predictions[0]
-    clusters = {f"{name}_units": test["units"] for name in ("clean", "skewed", "counter", "test") if name in test}
-    early = len(predictions) - len(complete)
+
+    described = dict(complete[0] if complete else predictions[0])
+    for name in ("clean", "skewed", "counter", "test"):
+        if name in described:
+            described.setdefault(f"{name}_units", described["units"])
     warnings = []
-    if early and only_sampled:
-        warnings.append(f"The groups of {early} runs of release 0.1 count only the paired test images. {remedy}")
-    return clusters | dict(test), warnings
+    old_count = len(predictions) - len(complete)
+    if old_count and only_sampled:
+        old_runs = counted(old_count, "run")
+        warnings.append(f"The groups of {old_runs} of release 0.1 count only the paired test images. {remedy}")
+    return described, warnings
 
 # %% ../../nbs/api/store/migrations.ipynb #336e1094
 NAME = "shortcutloc.name"  # the tag with the name that we gave a run

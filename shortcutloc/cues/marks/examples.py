@@ -36,7 +36,9 @@ __all__ = ['read_examples', 'concept_number', 'examples_of_concept']
 
 # %% ../../../nbs/api/cues/marks/examples.ipynb #ffc0a9e8
 def _file_named(name: str, listing: Listing) -> Path:
-    "The one file that a name stands for."
+    """The file at that path, else the data's image of that name, else the one whose path ends so in any letter case.
+
+    Raises `InputError` if none or several fit."""
     given = Path(name).expanduser()
     if given.is_file():
         return given
