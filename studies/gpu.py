@@ -64,20 +64,24 @@ def table_five(toy):
 
 
 def paper_rows(work, out, toy):
-    "Write `rows.csv`, from the first seed of every setting, then the second, and so on. Returns why some cannot run."
+    """Write `rows.csv`, from the first seed of every setting, then the second, and so on. Returns why some cannot run.
+
+    Rows that the file has are kept, so delete it to measure them again."""
     settings, seeds = table_five(toy)
-    store = work / "mlruns"
-    rows = {}
+    file = out / "rows.csv"
+    rows = dict(list(pd.read_csv(file).groupby(["data", "model"]))) if file.exists() else {}
     problems = set()
-    for seed, setting in product(range(seeds), settings):
+    for count, setting in product(range(1, seeds + 1), settings):
+        key = (setting["data"], setting["model"])
+        if key in rows and rows[key]["seeds"].iloc[0] >= count:
+            continue
         try:
-            run_id = sl.localize(**setting, seeds=[seed], store=store, track=False).errors["run_id"].iloc[0]
+            result = sl.localize(**setting, seeds=count, store=work / "mlruns", track=False)
         except sl.InputError as error:
             problems.add(str(error))
             continue
-        all_seeds = sl.load_result(run_id, store)
-        rows[setting["data"], setting["model"]] = row_of(all_seeds, setting["data"])
-        write_csv(out / "rows.csv", pd.concat(rows.values()).round(4))
+        rows[key] = row_of(result, setting["data"]).assign(model=setting["model"])
+        write_csv(file, pd.concat(rows.values()).round(4))
     return sorted(problems)
 
 

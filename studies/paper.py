@@ -99,12 +99,13 @@ def cifar10(folder):
 def repaired_errors(folder, name):
     "For each block, the balanced error that `localize` predicts, and that of the skewed anchor's repair from there."
     store = work_in(folder) / "mlruns"
-    errors = localized(folder, name, keep_weights=True, precision="bf16").errors.set_index(["anchor", "shared"])
+    quick = {"size": 64, "precision": "bf16"}
+    errors = localized(folder, name, keep_weights=True, **quick).errors.set_index(["anchor", "shared"])
     anchor = errors.loc[("skewed", "all")]
     weights = store.with_name(f"anchor-{name}.pth")
     torch.save(sl.load_network(anchor["run_id"], store=store).state_dict(), weights)
-    options = {"weights": weights, "from_block": "all", "precision": "bf16", "track": False, "store": store}
-    cuts = sl.repair(model=RECIPE["model"], **data_options(folder, name), **options).cuts
+    options = {"weights": weights, "from_block": "all", "track": False, "store": store} | quick
+    cuts = sl.repair(model=RECIPE["model"], **data_options(folder, name) | options).cuts
 
     for cut in cuts.sort_values("block").itertuples():
         # A retraining from a block is foretold by the network that shares all blocks before it with the skewed anchor.
