@@ -174,6 +174,12 @@ def watermark(pen, x, y, side, rng):
     pen.text((0.6 * x, y), "SAMPLE", (255, 255, 255, 64), ImageFont.load_default(side * 0.12))
 
 
+def dust(pen, x, y, side, rng):
+    "A soft shadow, as of dust on a sensor. It has no edge, and takes half of the light at its middle."
+    for radius in side * np.linspace(0.1, 0.03, 12):
+        pen.ellipse([x - radius, y - radius, x + radius, y + radius], (0, 0, 0, 14))
+
+
 def with_marks(rows, out, shares, seed=0):
     "The images, with each kind of mark drawn at random on its share of each class. Returns their table and the truth."
     rng = np.random.default_rng(seed)
@@ -213,15 +219,17 @@ def drawn(folder):
 
 
 def faint(folder):
-    "A faint watermark on a fifth of 400 birds: unaided, and from five draws of five examples."
-    table, truth = with_marks(some_images(folder, "waterbirds", 4), folder / "work" / "faint", {watermark: 0.2})
-    (row,) = best_marks(table, truth, ["watermark"])
-    yield {"examples": 0, "precision": row["precision"], "recall": row["recall"]}
-    true = truth["watermark"]
-    for draw in range(5):
-        files = [table.parent / f"{number}.png" for number in true[true].sample(5, random_state=draw).index]
-        marks = listed_marks(table, examples=files)
-        yield {"examples": 5} | agreement(marks["mark 1"].to_numpy(), true.to_numpy())
+    "A faint watermark, or dust, on a fifth of 400 birds: unaided, and from five draws of five examples."
+    for mark in (watermark, dust):
+        kind = mark.__name__
+        table, truth = with_marks(some_images(folder, "waterbirds", 4), folder / "work" / f"faint-{kind}", {mark: 0.2})
+        (row,) = best_marks(table, truth, [kind])
+        yield {"kind": kind, "examples": 0, "precision": row["precision"], "recall": row["recall"]}
+        true = truth[kind]
+        for draw in range(5):
+            files = [table.parent / f"{number}.png" for number in true[true].sample(5, random_state=draw).index]
+            marks = listed_marks(table, examples=files)
+            yield {"kind": kind, "examples": 5} | agreement(marks["mark 1"].to_numpy(), true.to_numpy())
 
 
 def unmarked_scans(folder):

@@ -3,7 +3,8 @@
 FOLDER holds what the table needs of `celeba64/` (with `labels.csv`), `waterbirds/` (with `metadata.csv`), `cifar10/`
 and `mnist/`. The runs are kept in `FOLDER/work`, and a table goes on from them.
 
-No command weights a test set's classes anew, so `reweighted` calls the package's own estimators.
+No command weights a test set's classes anew, so `reweighted` calls the package's own estimators. Nor does a table say
+whether a loss has settled, so `row_of` reads that from the inside of a result.
 """
 
 import math
@@ -72,6 +73,7 @@ def row_of(result, name, estimates=None):
     about = {"data": name, "steps": steps}
     about |= {key: settings[key] for key in ("model", "size", "batch_size", "train_images", "seeds")}
     about |= dict(estimates.errors.query("shared == 'all'").groupby("anchor")["clean_error"].mean())
+    about["moving"] = result._tested.still_learning
     return summary.filter(regex="^(block|(encoding|forgetting)(_low|_high)?)$").assign(**about)
 
 
