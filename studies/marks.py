@@ -67,6 +67,13 @@ def best_marks(table, truth, kinds, seed=0, **options):
         yield row
 
 
+def from_examples(table, true, files, **options):
+    "The precision and the recall of the mark that these example `files` show, which is the report's first."
+    marks = listed_marks(table, examples=files, **options)
+    has = marks["mark 1"].to_numpy() if "mark 1" in marks else np.zeros_like(true)
+    return agreement(has, true)
+
+
 def unaided(folder):
     "The audit's search on all 780 scans, with three draws of its held-out fifth."
     table, truth = hidden(folder, "labels")
@@ -75,14 +82,13 @@ def unaided(folder):
 
 
 def examples(folder):
-    "Twenty draws of five scans that have each kind. The mark that they show is the report's first."
+    "Twenty draws of five scans that have each kind."
     table, truth = hidden(folder, "labels")
     for kind in KINDS:
         true = truth[kind].to_numpy(bool)
         for draw in range(20):
             files = [table.parent / file for file in truth["file"][true].sample(5, random_state=draw)]
-            marks = listed_marks(table, group="group", examples=files)
-            yield {"kind": kind, "draw": draw} | agreement(marks["mark 1"].to_numpy(), true)
+            yield {"kind": kind, "draw": draw} | from_examples(table, true, files, group="group")
 
 
 def scored(state, test, folder):
@@ -228,8 +234,7 @@ def faint(folder):
         true = truth[kind]
         for draw in range(5):
             files = [table.parent / f"{number}.png" for number in true[true].sample(5, random_state=draw).index]
-            marks = listed_marks(table, examples=files)
-            yield {"kind": kind, "examples": 5} | agreement(marks["mark 1"].to_numpy(), true.to_numpy())
+            yield {"kind": kind, "examples": 5} | from_examples(table, true.to_numpy(), files)
 
 
 def unmarked_scans(folder):
