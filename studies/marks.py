@@ -181,7 +181,7 @@ def watermark(pen, x, y, side, rng):
 
 
 def dust(pen, x, y, side, rng):
-    "A soft shadow, as of dust on a sensor. It has no edge, and takes half of the light at its middle."
+    "A soft shadow, as of dust on a sensor. It has no edge, and takes about half of the light at its middle."
     for radius in side * np.linspace(0.1, 0.03, 12):
         pen.ellipse([x - radius, y - radius, x + radius, y + radius], (0, 0, 0, 14))
 
