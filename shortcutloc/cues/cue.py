@@ -122,7 +122,8 @@ class Pictures(NamedTuple):
     @classmethod
     def of(cls, images: Images, device: torch.device | str = "cpu") -> Pictures:
         "All of these `images` as one batch on the `device`."
-        return cls(images.pixels(device), images.source, images.rows)
+        pixels = images.pixels(device).contiguous()  # with its channels last, a product with a mask is far slower
+        return cls(pixels, images.source, images.rows)
 
     def objects(self) -> Tensor:
         "Masks (N, 1, h, w) that are 1 on each image's object, at a size of their own."

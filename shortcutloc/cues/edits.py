@@ -23,7 +23,7 @@ from .search import Search
 from .swapping import swapped
 from ..data.pairs import Images
 from ..data.splitting import in_turns
-from ..stats.estimates import FIRST_LOOK, Estimate, at_first_look, at_last_look
+from ..stats.estimates import FIRST_LOOK, SECOND_LOOK, Estimate, at_early_look, at_last_look
 from ..stats.reliance import PairDesign, Reliance, pair_reliance
 from ..training.evaluation import predict
 from ..training.fast.allocation import reusing_memory
@@ -93,21 +93,25 @@ class Edits:
     def reliance(self, network: nn.Module, is_clear: Callable[[Estimate], bool] | None = None) -> Reliance | None:
         """How far the network relies on the cue. None if the two edits are the same in every image.
 
-        It stops after the first images if their estimate `is_clear`."""
-        if is_clear is None or len(self.control) <= FIRST_LOOK:
+        It stops at an early look if the estimate so far `is_clear`."""
+        count = len(self.control)
+        if is_clear is None or count <= FIRST_LOOK:
             answers, changed = self.answers(network)
             return pair_reliance(self._design(changed), answers)
-        first = self[:FIRST_LOOK]
-        answers, changed = first.answers(network)
-        early = pair_reliance(first._design(changed), answers)
-        if early and is_clear(at_first_look(early.estimate)):
-            return replace(early, estimate=at_first_look(early.estimate))
-        later_answers, later_changed = self[FIRST_LOOK:].answers(network)
-        design = self._design(np.r_[changed, later_changed])
-        whole = pair_reliance(design, np.hstack([answers, later_answers]))
-        if whole is None:
+
+        answers = np.zeros((2, 0), int)
+        changed = np.zeros(0, bool)
+        early_looks = [look for look in (FIRST_LOOK, SECOND_LOOK) if look < count]
+        for look in [*early_looks, count]:
+            new_answers, new_changed = self[len(changed) : look].answers(network)
+            answers = np.hstack([answers, new_answers])
+            changed = np.r_[changed, new_changed]
+            so_far = pair_reliance(self[:look]._design(changed), answers)
+            if so_far and look < count and is_clear(at_early_look(so_far.estimate)):
+                return replace(so_far, estimate=at_early_look(so_far.estimate))
+        if so_far is None:
             return None
-        return replace(whole, estimate=at_last_look(whole.estimate))
+        return replace(so_far, estimate=at_last_look(so_far.estimate))
 
 # %% ../../nbs/api/cues/edits.ipynb #905c540a
 _LEAST_LENDERS = 12  # with fewer, the effect would be that of a few odd images

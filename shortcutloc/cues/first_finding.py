@@ -69,7 +69,7 @@ def first_of(findings: Sequence[Finding], search: Search) -> FirstFinding:
     return FirstFinding(about_no_reliance(search, search.model.name))
 
 # %% ../../nbs/api/cues/first_finding.ipynb #ce824eb2
-FOUND_FORMAT = 5  # raise it when a change to the search can change its answer
+FOUND_FORMAT = 6  # raise it when a change to the search can change its answer
 
 
 def search_identity(images: Images) -> str:

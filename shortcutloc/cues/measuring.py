@@ -16,6 +16,7 @@ from .edits import Edits, Experiment, experiment_for
 from .finding import SwapFinding, ranked
 from .search import Search
 from ..stats.estimates import SMALL_RELIANCE, Estimate
+from ..training.fast.allocation import reusing_memory
 
 # %% auto #0
 __all__ = ['swap_findings']
@@ -215,6 +216,7 @@ def _with_causes(findings: Sequence[SwapFinding], tracer: _Tracer | None) -> lis
     return causes + [finding for finding in others if not _adds_nothing(finding, causes)]
 
 # %% ../../nbs/api/cues/measuring.ipynb #d8d75ce0
+@reusing_memory()
 def swap_findings(search: Search) -> list[SwapFinding]:
     "A finding for every cue that any kind proposes, strongest first. Those that the model relies on are flagged."
     kinds = [kind for _, kind in sorted(cue_kinds().items()) if issubclass(kind, SwapCue)]

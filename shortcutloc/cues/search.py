@@ -23,7 +23,7 @@ from .sample import SIDE, Sample
 from .swapping import swapped
 from ..data.pairs import Images
 from ..models.architectures import small_cnn
-from ..stats.estimates import FIRST_LOOK, Estimate, at_first_look, at_last_look, proportion
+from ..stats.estimates import FIRST_LOOK, Estimate, at_early_look, at_last_look, proportion
 from ..stats.scores import log_odds
 from ..training.evaluation import finite, predict
 from ..training.hardware import pick_device, seeded
@@ -142,7 +142,7 @@ class Trials:
         if len(self.images) <= FIRST_LOOK:
             return proportion(flipped(slice(None)).mean(), self.independent)
         first = flipped(slice(FIRST_LOOK))
-        early = at_first_look(proportion(first.mean(), self[:FIRST_LOOK].independent))
+        early = at_early_look(proportion(first.mean(), self[:FIRST_LOOK].independent))
         if early.high < 1 / 2:
             return early
         later = flipped(slice(FIRST_LOOK, None))

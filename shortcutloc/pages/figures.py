@@ -33,6 +33,7 @@ PALETTE = ["#000000", "#E69F00", "#56B4E9", "#009E73", "#CC79A7"]  # for classes
 # %% ../../nbs/api/pages/figures.ipynb #33f1dea7
 _DPI = 130  # of a saved figure
 NOTEBOOK_DPI = 80  # a notebook saves its images, so it gets smaller ones
+_COMPRESSION = 3  # zlib's level. The usual one, 6, takes three times as long on photos, and makes them no smaller
 
 
 def png(figure: Figure, dpi: int = _DPI) -> bytes:
@@ -40,7 +41,9 @@ def png(figure: Figure, dpi: int = _DPI) -> bytes:
     if dpi == _DPI and isinstance(figure, _Plot) and figure.stored:
         return figure.stored
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=dpi, metadata={"Software": None})
+    figure.savefig(
+        buffer, format="png", dpi=dpi, metadata={"Software": None}, pil_kwargs={"compress_level": _COMPRESSION}
+    )
     return buffer.getvalue()
 
 # %% ../../nbs/api/pages/figures.ipynb #e7a3a649

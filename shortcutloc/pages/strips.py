@@ -110,12 +110,15 @@ def outlined(strip: Strip, masks: Tensor) -> Strip:
     """The strip with a coloured line just outside the `masks` (N, 1, h, w).
 
     Dimming the rest instead would draw a bright rim, which in a scan can be a sign of disease."""
+    from scipy import ndimage
+
     height, width = strip.pixels.shape[2:]
     step = max(1, round(_GAP * max(height, width)))
     inside = F.adaptive_max_pool2d(masks.float(), (height, width))
 
     def dilated(reach: int) -> Tensor:
-        return F.max_pool2d(inside, 2 * reach + 1, stride=1, padding=reach)
+        side = 2 * reach + 1
+        return torch.from_numpy(ndimage.maximum_filter(inside.numpy(), (1, 1, side, side)))
 
     line = dilated(2 * step) - dilated(step)
     colour = torch.tensor(OUTLINE)[:, None, None]

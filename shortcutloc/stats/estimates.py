@@ -18,10 +18,10 @@ import pandas as pd
 from ..common.hashing import rng_for
 
 # %% auto #0
-__all__ = ['MIN_CLUSTERS', 'REPLICATES', 'SMALL', 'SMALL_RELIANCE', 'SMALL_SHARE', 'FIRST_LOOK', 'effective_clusters',
-           'least_margin', 'bootstrap_counts', 'resampled_errors', 'percentiles', 'Estimate', 'from_replicates',
-           'proportion', 'Ratio', 'ratio', 'Outcome', 'outcome', 'at_first_look', 'at_last_look', 'needed', 'points',
-           'span', 'cell']
+__all__ = ['SDS', 'MIN_CLUSTERS', 'REPLICATES', 'SMALL', 'SMALL_RELIANCE', 'SMALL_SHARE', 'FIRST_LOOK', 'SECOND_LOOK',
+           'effective_clusters', 'least_margin', 'bootstrap_counts', 'resampled_errors', 'percentiles', 'Estimate',
+           'from_replicates', 'proportion', 'Ratio', 'ratio', 'Outcome', 'outcome', 'at_early_look', 'at_last_look',
+           'needed', 'points', 'span', 'cell']
 
 # %% ../../nbs/api/stats/estimates.ipynb #509a6f5f
 def effective_clusters(clusters: np.ndarray, labels: np.ndarray | None = None) -> int:
@@ -33,6 +33,7 @@ def effective_clusters(clusters: np.ndarray, labels: np.ndarray | None = None) -
     return round(totals.sum() ** 2 / (totals**2).sum())
 
 # %% ../../nbs/api/stats/estimates.ipynb #ca0820af
+SDS = 1.96  # standard deviations, on each side of a 95% interval
 MIN_CLUSTERS = 20  # for an interval: a bootstrap of a handful is far too sure of itself
 
 
@@ -130,7 +131,7 @@ class Estimate:
     def grown(self, seeds: int, times: float) -> Estimate:
         "The estimate to expect of `seeds` seeds and a test set `times` as large."
         # More seeds average away the test luck that differs between them, but no more than if all of it did.
-        averaged_away = 1.96**2 * self.mixed * (1 / self.seeds - 1 / seeds)
+        averaged_away = SDS**2 * self.mixed * (1 / self.seeds - 1 / seeds)
         squared = self.test_margins**2
         squared = np.maximum(squared - averaged_away, squared * self.seeds / seeds)
         # A larger test set shrinks its margins, and its own part of the variance between seeds.
@@ -236,18 +237,20 @@ def outcome(found: Estimate | Ratio, small: float = SMALL, level: float = 0.95, 
 
 # %% ../../nbs/api/stats/estimates.ipynb #d0cc6a5e
 FIRST_LOOK = 100  # images
-# Either look's interval may be the one that is reported, so the two share the 5%.
-_FIRST_LEVEL = 0.99
+SECOND_LOOK = 200
+# Any look's interval may be the one that is reported, so they share the 5%. Since a look has the images of those
+# before it, they tend to miss together, and their shares may add up to a little more.
+_EARLY_LEVEL = 0.99
 _LAST_LEVEL = 0.96
 
 
-def at_first_look(found: Estimate) -> Estimate:
+def at_early_look(found: Estimate) -> Estimate:
     "An estimate from the first images, with the interval that may be reported if it stops there."
-    return replace(found, test_margins=_margins_at(_FIRST_LEVEL, found.test_margins))
+    return replace(found, test_margins=_margins_at(_EARLY_LEVEL, found.test_margins))
 
 # %% ../../nbs/api/stats/estimates.ipynb #b1730aa6
 def at_last_look(found: Estimate) -> Estimate:
-    "The estimate from all images, with its interval where there was a first look."
+    "The estimate from all images, with its interval where there were early looks."
     return replace(found, test_margins=_margins_at(_LAST_LEVEL, found.test_margins))
 
 # %% ../../nbs/api/stats/estimates.ipynb #c7a5beae

@@ -15,6 +15,7 @@ import pandas as pd
 
 from shortcutloc.stats.estimates import (
     MIN_CLUSTERS,
+    SDS,
     SMALL_RELIANCE,
     Estimate,
     Outcome,
@@ -56,7 +57,7 @@ class Comparison:
         corrected_sizes = np.sqrt(sizes * np.maximum(sizes - 1, 1))  # with Bessel's correction
         weights = cell_weights / corrected_sizes[cell]
         influence = pd.DataFrame(weights[:, None] * (hits - means[cell])).groupby(clusters).sum()
-        margins = 1.96 * np.sqrt((influence**2).sum().to_numpy())
+        margins = SDS * np.sqrt((influence**2).sum().to_numpy())
         smaller_side = min(effective_clusters(clusters[rows], strata[rows]) for rows in (side, ~side))
         margins = np.maximum(margins, least_margin(smaller_side))
         return [Estimate(difference, margin, limit=1) for difference, margin in zip(differences, margins)]
@@ -188,7 +189,7 @@ class PairDesign:
             covariance = (np.bincount(sources[rows], influence) ** 2).sum() - (influence**2).sum()
             variance += max(0, covariance)
         independent = 1 / (np.bincount(clusters, weights) ** 2).sum()  # the effective number of clusters
-        margin = 1.96 * math.sqrt(variance * independent / max(independent - 1, 1))
+        margin = SDS * math.sqrt(variance * independent / max(independent - 1, 1))
         return Estimate(mean, np.maximum(margin, least_margin(round(independent))), limit=1)
 
 # %% ../../nbs/api/stats/reliance.ipynb #6bb2fdac

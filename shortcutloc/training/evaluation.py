@@ -27,14 +27,14 @@ from .paired import Family, PairedTrainer, prefix_length
 __all__ = ['eval_batch', 'predict', 'finite', 'predict_all']
 
 # %% ../../nbs/api/training/evaluation.ipynb #5b5a1c6b
-_CPU_PIXELS = 2**19  # in a batch whose activations stay in cache
+_CPU_PIXELS = 2**19  # in a batch. With more, a ResNet's first feature map is too large for `reusing_memory`
 _GPU_PIXELS = 2**23  # in a batch that fills a GPU
 
 
 def eval_batch(images: Images, device: torch.device) -> int:
-    "How many of these images to evaluate at a time on the device: 32 to 256."
+    "How many of these images to evaluate at a time on the device: 8 to 256."
     pixels = _GPU_PIXELS if device.type == "cuda" else _CPU_PIXELS
-    return int(np.clip(pixels // images.view.size**2, 32, 256))
+    return int(np.clip(pixels // images.view.size**2, 8, 256))
 
 # %% ../../nbs/api/training/evaluation.ipynb #a06b357a
 def predict(network: nn.Module, images: Images, precision: str = "float32") -> np.ndarray:

@@ -55,6 +55,7 @@ from shortcutloc.runner.inputs import (
 )
 from ...runner.scoring import about_copies, has_no_copy, was_training
 from ...training.evaluation import finite, predict
+from ...training.fast.allocation import reusing_memory
 from ...training.hardware import pick_device
 
 # %% auto #0
@@ -207,6 +208,7 @@ def _store_audit(result: Audit, findings: Sequence[Finding], data: Data, options
 
 # %% ../../../nbs/api/commands/audit/command.ipynb #2bbe1859
 @takes(AuditOptions)
+@reusing_memory()
 def audit(options: AuditOptions) -> Audit:
     "Find what predicts the class on its own, and what a model relies on."
     # Wrong input is refused before any slow work.

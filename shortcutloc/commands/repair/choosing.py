@@ -20,7 +20,7 @@ from .retraining import first_blocks
 from ...common.messages import InputError, flag, some
 from ...methods.losses import even_weights
 from ...runner.setup import is_large
-from ...stats.estimates import Estimate, Outcome, outcome
+from ...stats.estimates import SDS, Estimate, Outcome, outcome
 from ...stats.scores import mistakes
 from ...training.evaluation import predict
 
@@ -45,7 +45,6 @@ def expected_errors(scores: np.ndarray, labels: np.ndarray, margin: float | None
 
 # %% ../../../nbs/api/commands/repair/choosing.ipynb #9a146221
 _LEAST_GAIN = 0.02  # of a worst group. Expected errors can differ clearly by far less than matters
-_SDS = 1.96  # standard deviations, on each side of a 95% interval
 _ROUNDING = 1e-12  # which is no difference
 
 # %% ../../../nbs/api/commands/repair/choosing.ipynb #506eaf71
@@ -88,7 +87,7 @@ class Criterion:
     def difference(self, first: np.ndarray, second: np.ndarray) -> Estimate:
         "The first score less the second, with the noise of the images that count in the first."
         noise = np.linalg.norm(np.bincount(self.scored.clusters, self._weights(first) * (first - second)))
-        return Estimate(self.error(first) - self.error(second), _SDS * noise + _ROUNDING)
+        return Estimate(self.error(first) - self.error(second), SDS * noise + _ROUNDING)
 
     def gain(self, first: np.ndarray, second: np.ndarray) -> Estimate:
         "The difference, with the noise of the second network's worst group too, where that is another."
@@ -97,7 +96,7 @@ class Criterion:
         if weights @ self._weights(first) > 0:
             return found
         noise = np.linalg.norm(np.bincount(self.scored.clusters, weights * (second - self.error(second))))
-        return replace(found, test_margins=np.hypot(found.test_margins, _SDS * noise))
+        return replace(found, test_margins=np.hypot(found.test_margins, SDS * noise))
 
     def exceeds(self, first: np.ndarray, second: np.ndarray, level: float = 0.9) -> bool:
         "Whether the first score is shown to be higher. The default is a one-sided test at 5%."

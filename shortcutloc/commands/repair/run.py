@@ -90,9 +90,8 @@ def _bias_by_swaps(remedy: str | None, images: RepairImages) -> bool:
 def _images_for_bias(remedy: str, data: Data, images: RepairImages, original: nn.Sequential) -> Stratified | None:
     "The images on which the head's bias is set after a retraining. None if it stays as it was trained."
     held_out = images.held_out
-    if (
-        remedy == "unusual"
-    ):  # no held-out image goes against the cue, and a bias that suits swaps did not suit real ones
+    if remedy == "unusual":
+        # No held-out image goes against the cue, and a bias that suits swaps did not suit real ones.
         return None
     if _bias_by_swaps(remedy, images):
         assert data.cue

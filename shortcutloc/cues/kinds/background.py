@@ -20,12 +20,22 @@ from ...data.cache import Source
 __all__ = ['filled_in', 'Background']
 
 # %% ../../../nbs/api/cues/kinds/background.ipynb #0905a031
+def _block_sums(pixels: Tensor) -> Tensor:
+    "The sum of each 2 x 2 block of a batch, or of what an odd side leaves of it. `avg_pool2d` is far slower."
+    height, width = pixels.shape[2:]
+    if height % 2 or width % 2:
+        pixels = F.pad(pixels, (0, width % 2, 0, height % 2))
+    upper = pixels[:, :, 0::2]
+    lower = pixels[:, :, 1::2]
+    return upper[..., 0::2] + upper[..., 1::2] + lower[..., 0::2] + lower[..., 1::2]
+
+# %% ../../../nbs/api/cues/kinds/background.ipynb #5b5b05ed
 def filled_in(pixels: Tensor, known: Tensor) -> Tensor:
     "The batch with a smooth guess wherever the mask `known` (N, 1, H, W) is 0."
     if min(pixels.shape[2:]) < 2:
         return pixels
-    weights = F.avg_pool2d(known, 2, ceil_mode=True)
-    means = F.avg_pool2d(pixels * known, 2, ceil_mode=True) / weights.clamp(min=1e-6)
+    weights = _block_sums(known)
+    means = _block_sums(pixels * known) / weights.clamp(min=1e-6)
     coarse = filled_in(means, (weights > 0).to(pixels))
     return F.interpolate(coarse, pixels.shape[2:], mode="bilinear").lerp(pixels, known)
 

@@ -156,7 +156,7 @@ _PATCH_ODDS = -1.4  # one chance in five, from which a patch is traced: missing 
 
 def _to_trace(mark: Mark, source: Source, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor, int]]:
     "Each image as a batch of one, the patches (1, patch) that may hold the mark, and the width of an original pixel."
-    pixels = originals(source, rows, MARK_SIDE)
+    pixels = originals(source, rows, MARK_SIDE).contiguous()  # sums over the channels are then much faster
     patches = mark.odds(source, rows) > min(_PATCH_ODDS, mark.threshold)
     sides = np.full(len(rows), MARK_SIDE) if source.sizes is None else source.sizes[rows].mean(1)
     widenings = np.maximum(1, np.round(MARK_SIDE / sides)).astype(int).tolist()

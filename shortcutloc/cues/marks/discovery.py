@@ -60,18 +60,25 @@ class Candidate(NamedTuple):
     drawn: float  # how much they look drawn on, as the median over those images
 
 # %% ../../../nbs/api/cues/marks/discovery.ipynb #05fb1467
-_MOVES = 3  # of the direction, before its patches are taken
-
-
-def grown(direction: Tensor, patches: Patches) -> Candidate:
-    "The candidate that a direction settles on."
-    for _ in range(_MOVES + 1):
-        scores = patches.unit @ direction
-        threshold, gap = two_heaps(scores.amax(1).numpy())
-        found = scores >= min(threshold, float(scores.max()))
-        direction = F.normalize(patches.unit[found].mean(0), dim=0)
+def _candidate_of(scores: Tensor, patches: Patches) -> Candidate:
+    "The patches whose `scores` (N, patch) for a direction pass the threshold between the images' best scores."
+    threshold, gap = two_heaps(scores.amax(1).numpy())
+    found = scores >= min(threshold, float(scores.max()))
     most_drawn = patches.drawn.where(found, -math.inf).amax(1)  # of each image's patches that were found
     return Candidate(found, gap, float(most_drawn[found.any(1)].median()))
+
+# %% ../../../nbs/api/cues/marks/discovery.ipynb #0582b94d
+_MOVES = 3  # of a direction, before its patches are taken
+
+
+def grown(directions: Tensor, patches: Patches) -> list[Candidate]:
+    "The candidate that each of the `directions` (direction, width) settles on."
+    for _ in range(_MOVES + 1):
+        scores = directions @ patches.unit.flatten(0, 1).T
+        candidates = [_candidate_of(own.view_as(patches.drawn), patches) for own in scores]
+        means = [patches.unit[candidate.patches].mean(0) for candidate in candidates]
+        directions = F.normalize(torch.stack(means))
+    return candidates
 
 # %% ../../../nbs/api/cues/marks/discovery.ipynb #c18c7a38
 _LOOKS_DRAWN = 0.75  # log odds. Low, since the probe was shown the marks themselves as plain patches
@@ -102,7 +109,7 @@ def _candidates(patches: Patches) -> list[Candidate]:
     most_drawn = patches.unit.flatten(0, 1)[order[:count]]
     with warnings.catch_warnings(action="ignore"):  # plain images have fewer kinds of patches
         centres = KMeans(_STARTS, max_iter=20, random_state=0).fit(most_drawn.numpy()).cluster_centers_
-    candidates = [grown(direction, patches) for direction in F.normalize(torch.from_numpy(centres))]
+    candidates = grown(F.normalize(torch.from_numpy(centres)), patches)
     return sorted(filter(_is_mark, candidates), key=lambda candidate: -candidate.gap)
 
 # %% ../../../nbs/api/cues/marks/discovery.ipynb #035aeee8

@@ -150,7 +150,7 @@ def _kinds_with_suspect(kinds: Sequence[Tensor], examples: Examples, patches: Pa
         of_data = Patches(patches.unit[:-example_count], patches.drawn[:-example_count])
         of_examples = Patches(patches.unit[-example_count:], patches.drawn[-example_count:])
         direction = shared_direction(of_examples, examples.within, of_data)
-        suspect = grown(direction, patches).patches
+        suspect = grown(direction[None], patches)[0].patches
     else:
         suspect = torch.cat([examples.in_data, examples.within])
 

@@ -71,7 +71,8 @@ def describe_patches(pixels: Tensor, source: Source) -> Tensor:
     network = load_mark_encoder(cache_folder(source.cache)).to(device)
     mean, sd = torch.tensor(mean_and_sd("imagenet"))[..., None, None]
     described = []
-    for batch in pixels.split(batch_size(device)):
+    size = batch_size(device) // 2  # these images have twice the pixels of the other encoder's
+    for batch in pixels.split(size):
         with lower_precision(device):
             fine, coarse = network(((batch - mean) / sd).to(device, memory_format=torch.channels_last))
         features = torch.cat([F.max_pool2d(fine, 2), coarse], 1)  # (N, width, CELLS, CELLS)

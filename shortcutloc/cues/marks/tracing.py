@@ -21,16 +21,18 @@ def _medians(levels: np.ndarray) -> np.ndarray:
     """The median of 5 x 5 pixels around each pixel of a batch of bytes.
 
     It is found one bit at a time, as the highest value that most of them reach. Sorting is far slower."""
-    height, width = levels.shape[2:]
     padded = np.pad(levels, [(0, 0), (0, 0), (2, 2), (2, 2)], mode="reflect")
-    neighbours = [padded[..., y : y + height, x : x + width] for y in range(5) for x in range(5)]
-    medians = np.zeros_like(levels)
+    # numpy is fastest on one long row. In it, a pixel's neighbour is a fixed number of places further on.
+    offsets = [y * padded.shape[3] + x for y in range(5) for x in range(5)]
+    row = np.pad(padded.ravel(), (0, max(offsets)))
+    neighbours = [row[offset : offset + padded.size] for offset in offsets]
+    medians = np.zeros(padded.size, np.uint8)
     for bit in range(7, -1, -1):
         tried = medians | (1 << bit)
         reaching = sum((neighbour >= tried).view(np.uint8) for neighbour in neighbours)
         most_reach_it = np.greater(reaching, len(neighbours) // 2)
         medians |= most_reach_it.view(np.uint8) << bit
-    return medians
+    return medians.reshape(padded.shape)[..., :-4, :-4]
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #b4d4407c
 def _ground(pixels: Tensor, step: int) -> Tensor:
@@ -151,7 +153,8 @@ def core_of(image: Tensor, mask: Tensor, patches: Tensor, style: str, ink: Tenso
     likeness = -_length(image - ink[:, None, None])
 
     def standing_out(measure: Tensor) -> Tensor:
-        bar = measure[away].quantile(_ALL_BUT_A_THOUSANDTH).clamp(max=_PLAINLY_INK)
+        elsewhere = measure.numpy()[away.numpy()]
+        bar = min(np.quantile(elsewhere, _ALL_BUT_A_THOUSANDTH), _PLAINLY_INK)
         return mask & (measure > bar)
 
     # The sharpest measure lets the least through, and is taken unless it loses most of the mark.
