@@ -63,10 +63,13 @@ def shell_command(name: str, *arguments: object, **options: object) -> str:
     return shlex.join(words)
 
 # %% ../../nbs/api/pages/advice.ipynb #001e1ff3
+_NOT_THE_CALLER = ("shortcutloc", "contextlib")  # a context that decorates one of our functions runs in the second
+
+
 def _variable_name(value: Any) -> str | None:
     "The name of a variable that holds `value` in the nearest frame outside this package, or None."
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("shortcutloc"):
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
         frame = frame.f_back
     if frame is None:
         return None
