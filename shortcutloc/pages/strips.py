@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from ..common.messages import InputError
 from ..cues.encoder import originals
 from ..cues.kinds.groups import SHOWN
+from ..cues.marks.tracing import widened
 from ..data.copies import without_near_copies
 from ..data.pairs import Images
 from ..methods.two_stage import xgradcam
@@ -110,19 +111,12 @@ def outlined(strip: Strip, masks: Tensor) -> Strip:
     """The strip with a coloured line just outside the `masks` (N, 1, h, w).
 
     Dimming the rest instead would draw a bright rim, which in a scan can be a sign of disease."""
-    from scipy import ndimage
-
     height, width = strip.pixels.shape[2:]
     step = max(1, round(_GAP * max(height, width)))
     inside = F.adaptive_max_pool2d(masks.float(), (height, width))
-
-    def dilated(reach: int) -> Tensor:
-        side = 2 * reach + 1
-        return torch.from_numpy(ndimage.maximum_filter(inside.numpy(), (1, 1, side, side)))
-
-    line = dilated(2 * step) - dilated(step)
+    line = widened(inside, 2 * step) & ~widened(inside, step)
     colour = torch.tensor(OUTLINE)[:, None, None]
-    return strip._replace(pixels=strip.pixels.lerp(colour, line))
+    return strip._replace(pixels=strip.pixels.lerp(colour, line.float()))
 
 # %% ../../nbs/api/pages/strips.ipynb #1924e8e5
 def _label_strip(strip: Strip, axes: Sequence[Axes]) -> None:

@@ -14,7 +14,7 @@ from ..kinds.background import filled_in
 from .patches import around, pixels_of
 
 # %% auto #0
-__all__ = ['STROKE_STEPS', 'STYLES', 'ink_of', 'traced', 'core_of', 'fitted_to', 'lifted', 'inked']
+__all__ = ['STROKE_STEPS', 'STYLES', 'ink_of', 'widened', 'traced', 'core_of', 'fitted_to', 'lifted', 'inked']
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #d0d31682
 def _medians(levels: np.ndarray) -> np.ndarray:
@@ -32,7 +32,7 @@ def _medians(levels: np.ndarray) -> np.ndarray:
         reaching = sum((neighbour >= tried).view(np.uint8) for neighbour in neighbours)
         most_reach_it = np.greater(reaching, len(neighbours) // 2)
         medians |= most_reach_it.view(np.uint8) << bit
-    return medians.reshape(padded.shape)[..., :-4, :-4]
+    return medians.reshape(padded.shape)[..., :-4, :-4]  # each median lies at the top left of its 5 x 5 pixels
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #b4d4407c
 def _ground(pixels: Tensor, step: int) -> Tensor:
@@ -114,7 +114,7 @@ def _solid(image: Tensor, patches: Tensor) -> Tensor:
     return torch.from_numpy(ndimage.binary_fill_holes(without_gaps))[None]
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #68c4c0cb
-def _widened(masks: Tensor, pixels: int) -> Tensor:
+def widened(masks: Tensor, pixels: int) -> Tensor:
     "The masks, grown by so many pixels."
     from scipy import ndimage
 
@@ -134,7 +134,7 @@ def traced(pixels: Tensor, patches: Tensor, style: str, ink: Tensor, widening: i
         masks = torch.stack([_solid(image, own[None]) for image, own in zip(pixels, patches)])
     else:
         masks = pixels_of(patches)
-    return _widened(masks, widening)
+    return widened(masks, widening)
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #32f3b828
 _ALL_BUT_A_THOUSANDTH = 0.999
@@ -163,7 +163,7 @@ def core_of(image: Tensor, mask: Tensor, patches: Tensor, style: str, ink: Tenso
         wider = standing_out(measure)
         if wider.sum() > 2 * core.sum() + _WIDE_STROKE:
             core = wider
-    return mask & _widened(core, widening)
+    return mask & widened(core, widening)
 
 # %% ../../../nbs/api/cues/marks/tracing.ipynb #e383cde8
 def fitted_to(masks: Tensor, pixels: Tensor) -> Tensor:
